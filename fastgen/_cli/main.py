@@ -12,10 +12,17 @@ from contextlib import suppress
 from typing import NoReturn
 
 from fastgen import __version__
-from fastgen._cli import bench, doctor, generate
+from fastgen._cli import batch, bench, doctor, generate, quantize, serve
 from fastgen.errors import ConfigError, FastGenError, RankError
 
-COMMANDS = {"generate": generate, "bench": bench, "doctor": doctor}
+COMMANDS = {
+    "generate": generate,
+    "batch": batch,
+    "serve": serve,
+    "quantize": quantize,
+    "bench": bench,
+    "doctor": doctor,
+}
 
 
 class _Parser(argparse.ArgumentParser):

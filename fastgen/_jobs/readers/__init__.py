@@ -34,7 +34,7 @@ def read_records(
     """Yield each row of `path` ("-" is stdin). A fault of the whole file raises ConfigError.
 
     `wanted` names the fields that the caller looks for. They mark a table's header, and lend
-    their spelling to names that differ only in case or surrounding spaces.
+    their spelling to names that differ only in case, spaces or what joins their words.
     """
     if format is not None and format not in FORMATS:
         raise ConfigError(f"--format must be one of {', '.join(FORMATS)}, not {format!r}")
@@ -57,7 +57,7 @@ def read_records(
                 return
             with closing(Text(source, encoding, label)) as text:
                 if format is None:
-                    kind = _recognise(text, kind or ("csv" if delimiter else None), names)
+                    kind = _recognise(text, kind or (None if delimiter is None else "csv"), names)
                 if kind in ("csv", "tsv"):
                     yield from table.records(text, names, delimiter, tabs=kind == "tsv")
                 elif kind == "text":

@@ -23,23 +23,33 @@ from fastgen.errors import ConfigError
 
 OPENING = re.compile(r'(\[\s*)?\{\s*("[^"]*"\s*:|$)|\[\s*$')
 _ARRAY = re.compile(r"\s*\[\s*(\{|$)")
+_COMMENTS = ("//", "#", "```")
 _STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?')
 _TOKEN = re.compile(r'\\.?|["{}\[\],\n]')
 
 
 def records(text: Text, names: Names, *, array: bool) -> Iterator[Record]:
     """The content decides between lines and an array. `array` settles what could be either."""
-    first = text.peek(PIECE)
+    first = _past_comments(text)
     if _ARRAY.match(first) or (array and first.lstrip().startswith("[")):
         for count, (number, row) in enumerate(_elements(text), 1):
             yield _record(f"row {count}", number, row, text, names)
-        if array and text.peek(PIECE):
+        if array and _past_comments(text):
             raise ConfigError(
                 f"more follows the JSON array, on line {text.number}: "
                 "keep one array, or write one object a line"
             )
     for number, row in _objects(text):
-        yield _record(f"line {number}", number, row, text, names)
+        if array and row.strip() == "[":
+            raise ConfigError(f"an array begins on line {number}: remove what comes before it")
+        if not row.lstrip().startswith(_COMMENTS):
+            yield _record(f"line {number}", number, row, text, names)
+
+
+def _past_comments(text: Text) -> str:
+    while (line := text.peek(PIECE)).lstrip().startswith(_COMMENTS) and len(line) < PIECE:
+        text.read()
+    return line
 
 
 def _objects(text: Text) -> Iterator[tuple[int, str]]:
@@ -143,7 +153,11 @@ def _record(where: str, number: int, row: str, text: Text, names: Names) -> Reco
             # Python writes NaN for a table's empty cell, which is no fault in an unused field.
             unused = isinstance(item, float) and not math.isfinite(item) and not names.matters(name)
             fields[name] = None if unused else item
-        plain(fields)
+            try:
+                plain(name)
+                plain(fields[name])
+            except BadRow as error:
+                raise BadRow(f"in {shown(name)}, {error}") from None
         return Record(where, fields)
     except BadRow as error:
         cause = str(error)

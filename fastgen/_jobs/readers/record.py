@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 MAX_ROW_BYTES = 16 << 20
@@ -31,15 +32,23 @@ def shown(text: str) -> str:
     return repr(text if len(text) <= 60 else text[:60] + "...")
 
 
+@lru_cache(maxsize=256)
+def _fold(name: str) -> str:
+    """The same for "max_tokens", "Max Tokens" and "maxTokens", but not for "id" and "_id"."""
+    return re.sub(r"(?<=[^\s_-])[\s_-](?=[^\s_-])", "", name.strip().casefold())
+
+
 class Names:
     """The field names that the caller looks for."""
 
     def __init__(self, wanted: Collection[str]) -> None:
         self.wanted = frozenset(wanted)
-        self._folded = {name.strip().casefold(): name for name in sorted(wanted)}
+        self._folded = {_fold(name): name for name in sorted(wanted)}
 
     def match(self, name: str) -> str | None:
-        return name if name in self.wanted else self._folded.get(name.strip().casefold())
+        if name in self.wanted:
+            return name
+        return self._folded.get(_fold(name)) if len(name) < 1000 else None
 
     def matters(self, name: str) -> bool:
         return name in self.wanted or not self.wanted

@@ -12,6 +12,7 @@ from fastgen.errors import ConfigError
 
 _CHUNK = 1 << 16
 _GZIP = b"\x1f\x8b"
+_ENOUGH = re.compile(rb"(?s)..[\n\r]|^[^\0]\n|^\x1f\x8b")
 _FOREIGN = {
     rb"PK\x03\x04": "a workbook or a ZIP archive: save the sheet as CSV UTF-8, or unpack it",
     rb"\xd0\xcf\x11\xe0": "an Excel or Word document: save it as CSV UTF-8 or as plain text",
@@ -35,7 +36,7 @@ class Source(io.RawIOBase):
         # Enough to know the kind of file by, unless a slow pipe has a whole line to give.
         for chunk in chunks:
             self.head += chunk
-            if len(self.head) >= 512 or re.search(rb"(?s)..[\n\r]|^[^\0]\n", self.head):
+            if len(self.head) >= 512 or _ENOUGH.search(self.head):
                 break
         self.is_parquet = re.match(rb"PAR1[\0-\x08\x15]", self.head) is not None
         self._chunks = chunks

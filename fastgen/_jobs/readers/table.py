@@ -22,7 +22,7 @@ def records(text: Text, names: Names, delimiter: str | None, *, tabs: bool) -> I
             raise ConfigError(f"the file says sep={hint[1]!r}: leave out --delimiter")
         delimiter = hint[1]
         text.read()
-    if not text.peek(PIECE):
+    if not (first := text.peek(PIECE)):
         return
     dialect = _find_header(text, names, delimiter, tabs)
     body = rows(text, dialect)
@@ -40,9 +40,11 @@ def records(text: Text, names: Names, delimiter: str | None, *, tabs: bool) -> I
         if isinstance(cells, BadRow):
             yield Record(f"line {number}", {}, str(cells), textual=True)
             continue
-        usual = usual or len(cells)
         if cells == header and len(columns) > 1:  # where two files were joined
             continue
+        if cells == ["```"] and first.startswith("```"):  # copied out of Markdown
+            continue
+        usual = usual or len(cells)
         fault = _fault(cells, header, len(columns), usual, dialect)
         fields = {name: cell for name, cell in zip(columns, cells, strict=False) if name and cell}
         yield Record(f"line {number}", {} if fault else fields, fault, textual=True)
@@ -117,6 +119,6 @@ def _find_header(text: Text, names: Names, delimiter: str | None, tabs: bool) ->
     if delimiter is None and len(_split(line, best)) == 1:
         # One column, whose text may hold commas. Only in TSV is the delimiter still known.
         return Dialect("\t" if tabs else "\n")
-    spaced = re.escape(best) + " "
-    padded = re.fullmatch(rf"\S(.*\S)?{spaced}.*\S\n?", line) is not None
-    return Dialect(best, padded=padded and line.count(best) == line.count(best + " "))
+    cells = line.removesuffix("\n").split(best + " ")
+    padded = len(cells) > 1 and all(cell == cell.strip() and best not in cell for cell in cells)
+    return Dialect(best, padded)

@@ -28,7 +28,7 @@ _UNMARKED = {  # text that begins with two ASCII characters
 _WESTERN = re.compile(
     "[\0-\x7fÀ-ÏÑ-ÖØ-Üß-ïñ-öø-üœŒ€£¥¢§©®™°±²³µ·×÷¼½¾ªº¡¿«»„“”‘’´–—…•\xa0\xad]*",
 )
-_FOREIGN = re.compile("[À-ÿ]{4}|[a-z][À-ÖØ-Þ¡¿£¥]|[³¼½¾±][a-z]|[^\0-\x7f]{6}")
+_FOREIGN = re.compile("[À-ÿ]{4}|[a-z][À-ÖØ-Þ¡¿£¥]|[³¼½¾±][a-z]|[^\0-\x7f]{6}|â€|[ÂÃ]$")
 
 
 def _escape(error: Any) -> tuple[str, int]:
@@ -39,12 +39,18 @@ def _escape(error: Any) -> tuple[str, int]:
 codecs.register_error("fastgen.escape", _escape)
 
 
+def _has_wide_line_ends(head: bytes) -> bool:
+    """A NUL beside one line end of many is a stray. In UTF-16, some letters hold a "\\n" too."""
+    wide, ends = len(re.findall(rb"\0\n|\n\0", head)), head.count(b"\n")
+    return wide > 0 and (wide >= ends or wide >= max(2, ends / 4))
+
+
 def _encoding(head: bytes, asked: str | None) -> str | None:
     """The encoding, or None if the file does not say."""
     marked = next((name for name, mark in _MARKS.items() if head.startswith(mark)), None)
     found = marked or next((name for name in _UNMARKED if re.match(_UNMARKED[name], head)), None)
     if asked is None:
-        if found is None and re.match(rb"(?:[^\n\r]{2})+?(\0[\n\r]|[\n\r]\0)", head):
+        if found is None and _has_wide_line_ends(head):
             raise ConfigError(
                 "this may be UTF-16 with no byte-order mark: "
                 "pass --encoding utf-16-le, utf-16-be or utf-8"
@@ -56,6 +62,8 @@ def _encoding(head: bytes, asked: str | None) -> str | None:
     except (LookupError, ValueError):
         raise ConfigError(f"--encoding {asked!r} is not known: try utf-8 or cp1252") from None
     if name in ("utf-16", "utf-32"):
+        if found is None and head:
+            raise ConfigError(f"the byte order is not marked: pass --encoding {name}-le or -be")
         name = found if found and found.startswith(name) else f"{name}-le"
     if marked and marked != name:
         raise ConfigError(f"the byte-order mark says {marked}, not {asked}: leave out --encoding")

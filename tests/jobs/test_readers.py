@@ -1,0 +1,344 @@
+"""Files as people save them: the rows of the clean file, or a message that names the cause."""
+
+import csv
+import gzip
+import io
+import json
+import sys
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fastgen._jobs.readers import Record, read_records
+from fastgen._jobs.readers.text import PIECE
+from fastgen.errors import ConfigError
+
+WANTED = ("id", "prompt", "messages", "max_tokens", "stop")
+ROWS = [{"id": "1", "prompt": "Café, s’il vous plaît"}, {"id": "2", "prompt": 'a; "b"\nc'}]
+CLEAN = {
+    "jsonl": "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS),
+    "json": json.dumps(ROWS, ensure_ascii=False, indent=2),
+    "csv": 'id,prompt\n1,"Café, s’il vous plaît"\n2,"a; ""b""\nc"\n',
+    "tsv": 'id\tprompt\n1\tCafé, s’il vous plaît\n2\t"a; ""b""\nc"\n',
+}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(name, content, wanted=WANTED, **options):
+        path = tmp_path / name
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return list(read_records(str(path), wanted=wanted, **options))
+
+    return read
+
+
+def fields(records):
+    assert [record.error for record in records if record.error] == []
+    return [record.fields for record in records]
+
+
+def outline(records):
+    """Each record's place, and its prompt or None for an error."""
+    assert all(record.fields == {} for record in records if record.error)
+    return [(r.where, None if r.error else r.fields["prompt"]) for r in records]
+
+
+@pytest.mark.parametrize("kind", CLEAN)
+@pytest.mark.parametrize(
+    "encoding",
+    ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-be", "cp1252"],
+)
+def test_encodings_line_ends_and_gzip(read, kind, encoding):
+    expected = read(f"a.{kind}", CLEAN[kind])
+    assert fields(expected) == ROWS
+    assert {record.textual for record in expected} == {kind in ("csv", "tsv")}
+    for end in ("\n", "\r\n", "\r"):
+        content = CLEAN[kind].replace("\n", end).encode(encoding)
+        assert read(f"a.{kind}", content) == expected
+        assert read(f"a.{kind}", content, encoding=encoding) == expected
+        assert read(f"A.{kind.upper()}.GZ", gzip.compress(content)) == expected
+        assert read("unnamed", gzip.compress(content[:9]) + gzip.compress(content[9:])) == expected
+
+
+@pytest.mark.parametrize("name", ["a.json", "a.jsonl", "unnamed"])
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN["jsonl"],
+        CLEAN["json"],
+        json.dumps(ROWS),
+        json.dumps(ROWS)[:-1] + ",]",
+        "\n \n" + CLEAN["jsonl"].replace("\n", "\n\n") + "\x1a",
+        CLEAN["jsonl"].replace("{", "\ufeff{"),
+        "".join(json.dumps(row, indent=2) + "\n" for row in ROWS),
+        CLEAN["jsonl"].replace(', "prompt"', ',\n\n"prompt"'),
+        CLEAN["jsonl"].replace('"prompt"', '" Prompt"'),
+    ],
+)
+def test_json_layouts_under_any_name(read, name, content):
+    assert fields(read(name, content)) == ROWS
+
+
+@pytest.mark.parametrize("kind", CLEAN)
+def test_comments_and_markdown_fences(read, kind):
+    assert fields(read(f"a.{kind}", f"// exported today\n{CLEAN[kind]}")) == ROWS
+    assert fields(read(f"a.{kind}", f"```{kind}\n{CLEAN[kind]}\n```\n")) == ROWS
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        'id;prompt\n1;Café, s’il vous plaît\n2;"a; ""b""\nc"\n',
+        'sep=;\nid;prompt\n1;Café, s’il vous plaît\n2;"a; ""b""\nc"\n',
+        'id,prompt,,\n,,,\n1,"Café, s’il vous plaît",,\n\n2,"a; ""b""\nc",,\n,,,\n',
+        'id,prompt\n1,"Café, s’il vous plaît",\n2,"a; ""b""\nc",',
+        ',id,prompt\n0,1,"Café, s’il vous plaît"\n1,2,"a; ""b""\nc"\n',
+        'id, prompt\n1, "Café, s’il vous plaît"\n2, "a; ""b""\nc"\n',
+        CLEAN["tsv"],
+        CLEAN["csv"].replace("id,prompt", '"ID"," Prompt "'),
+        CLEAN["csv"].replace("\n2,", "\n\ufeffid,prompt\n2,"),
+        'My "prompts, v2; final\n\nBy,me\n,\n' + CLEAN["csv"],
+        "Prompt,\n,\n" + CLEAN["csv"],
+    ],
+)
+def test_table_layouts(read, content):
+    assert fields(read("a.csv", content)) == ROWS
+
+
+def test_one_column_keeps_its_commas(read):
+    content = 'prompt\nHello, world\n"a, ""b"""\n  x;y\tz,\n"Go," she said\n'
+    prompts = ["Hello, world", 'a, "b"', "  x;y\tz,", '"Go," she said']
+    assert [row["prompt"] for row in fields(read("a.csv", content))] == prompts
+    assert read("a.csv", content, delimiter=",")[0].error
+
+
+def test_cells_keep_their_spaces_and_empty_ones_are_left_out(read):
+    rows = fields(read("a.csv", "prompt,stop,id\nThe cat, sat,\n"))
+    assert rows == [{"prompt": "The cat", "stop": " sat"}]
+
+
+@pytest.mark.parametrize("delimiter", ["tab", "\\t", "\t", "^", "\\", "]"])
+def test_a_delimiter_that_is_given(read, delimiter):
+    content = CLEAN["tsv"].replace("\t", delimiter if len(delimiter) == 1 else "\t")
+    assert fields(read("a.dat", content, delimiter=delimiter)) == ROWS
+
+
+def test_with_no_wanted_names_the_first_row_is_the_header(read):
+    assert fields(read("a.csv", "\na;b\n1,5;2\n", wanted=())) == [{"a": "1,5", "b": "2"}]
+
+
+def test_names(read):
+    rows = fields(read("a.csv", "prompt,Prompt,Max Tokens,_id,x,x\na,b,3,4,5,6\n"))
+    assert rows == [{"prompt": "a", "Prompt": "b", "max_tokens": "3", "_id": "4"}]
+
+
+def test_text(read):
+    assert read("a.txt", " a \r\n\r\n \nb\u2028c\x0cd\x85e\nStop, thief") == [
+        Record("line 1", {"prompt": " a "}),
+        Record("line 4", {"prompt": "b\u2028c\x0cd\x85e"}),
+        Record("line 5", {"prompt": "Stop, thief"}),
+    ]
+    for line in ["Stop, thief", "[INST] Hi [/INST]", "{name} is", "PAR1 is", "BZh"]:
+        assert fields(read("a.txt", line)) == [{"prompt": line}]
+    assert fields(read("a.txt", "id,prompt\n", format="text")) == [{"prompt": "id,prompt"}]
+
+
+def test_json_values_stay_as_they_are(read):
+    content = '{"prompt": "a\u2028b\\r\\ud83d\\ude00", "id": %d, "x": NaN, "stop": null}' % 2**70  # noqa: UP031
+    row = {"prompt": "a\u2028b\r😀", "id": 2**70, "x": None, "stop": None}
+    assert fields(read("a.jsonl", content)) == fields(read("a.json", f"[{content}]")) == [row]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv", "a.txt", "unnamed"])
+@pytest.mark.parametrize("content", ["", "\ufeff", "\n \r\n"])
+def test_an_empty_file_has_no_rows(read, name, content):
+    assert read(name, content) == []
+
+
+BAD_JSON = [
+    (b'{"prompt": "a", "prompt": "b"}', "'prompt' is there twice"),
+    (b'{"Prompt": "a", "PROMPT": "b"}', "could both be"),
+    (b'{"max_tokens": NaN}', "in 'max_tokens', nan"),
+    (b'{"x": [1e999]}', "inf is not a finite"),
+    (b'{"id": ' + b"9" * 5000 + b"}", "too many digits"),
+    (b'{"x": ' + b"[" * 100 + b"]" * 100 + b"}", "nested"),
+    (b'{"x": ' + b"[" * 50_000 + b"]" * 50_000 + b"}", "nested"),
+    (b'{"prompt": "\\ud83d"}', "surrogate"),
+    (b'{"\\udc00": 1}', "surrogate"),
+    (b'{"prompt": "\xff"}', "0xff"),
+    (b'{"prompt": "\0"}', "NUL"),
+    (b"{'prompt': 'a'}", "not valid JSON"),
+    (b'"a, b"', "not a JSON object"),
+    (b"[1, 2]", "not a JSON object"),
+]
+
+
+@pytest.mark.parametrize(("bad", "cause"), BAD_JSON, ids=[cause for _, cause in BAD_JSON])
+def test_a_bad_json_row_costs_only_itself(read, bad, cause):
+    rows = [b'{"prompt": "a"}', bad, b'{"prompt": "b"}']
+    lines, array = read("a.jsonl", b"\n\n".join(rows)), read("a.json", b"[%s]" % b",".join(rows))
+    assert outline(lines) == [("line 1", "a"), ("line 3", None), ("line 5", "b")]
+    assert outline(array) == [("row 1", "a"), ("row 2", None), ("row 3", "b")]
+    assert cause in lines[1].error and cause in array[1].error
+    assert outline(read("a.jsonl", b"\n".join(rows[1:]))) == [("line 1", None), ("line 2", "b")]
+
+
+def test_a_json_line_torn_anywhere_costs_only_itself(read):
+    line = json.dumps({"prompt": 'a\\"{', "messages": [{"role": "user"}, {}]})
+    for cut in range(1, len(line)):
+        records = read("a.jsonl", f'{line[:cut]}\n{{"prompt": "b"}}\n{line[:cut]}')
+        assert outline(records) == [("line 1", None), ("line 2", "b"), ("line 3", None)]
+
+
+def test_an_array_cut_anywhere_is_refused(read):
+    for cut in range(1, len(CLEAN["json"])):
+        with pytest.raises(ConfigError, match="cut off"):
+            read("a.json", CLEAN["json"][:cut])
+
+
+def test_an_escape_across_two_reads(read):
+    for length in range(PIECE - 20, PIECE - 8):
+        rows = [{"prompt": "a" * length + '"}\\'}, {"prompt": "b"}]
+        assert fields(read("a.json", json.dumps(rows))) == rows
+
+
+@pytest.mark.parametrize(
+    ("bad", "cause"),
+    [
+        ('2,"open', "quote is not closed"),
+        ('2,"say "hi" now"', "quote is not closed"),
+        ("2,Hello, world", "3 cells"),
+        ("2,Hello,", "3 cells"),
+        ("2", "1 of 2 cells"),
+    ],
+)
+@pytest.mark.parametrize("last", ["d", '"d"'])
+def test_a_bad_table_row_costs_only_itself(read, bad, cause, last):
+    records = read("a.csv", f'id,prompt\n1,"a\nb"\n{bad}\n3,c\n4,{last}\n')
+    assert outline(records) == [
+        ("line 2", "a\nb"),
+        ("line 4", None),
+        ("line 5", "c"),
+        ("line 6", "d"),
+    ]
+    assert cause in records[1].error
+
+
+def test_text_that_spills_into_an_unnamed_column_is_an_error(read):
+    assert outline(read("a.csv", "prompt,\na,\nb, c\n")) == [("line 2", "a"), ("line 3", None)]
+
+
+@pytest.mark.parametrize(
+    ("content", "prompts"),
+    [
+        ("é\n".encode() + b"caf\xe9\n" + "ü\n".encode(), ["é", None, "ü"]),
+        (b"\xef\xbb\xbfa\ncaf\xe9\nb\n", ["a", None, "b"]),
+        (b"a\nb\xffc\n" + "é\n".encode(), ["a", None, "é"]),
+        (b"a\n\xc3\xa9 caf\xe9\n", ["a", None]),
+        ("a\nIt’".encode()[:-1], ["a", None]),
+        (b"a\nbc\0\nd\n", ["a", None, "d"]),
+        (b"caf\xe9\n" + "café\n".encode() + b"\x8aest\n", ["café", "café", "Šest"]),
+        ("a\nb\ud800\nc\n".encode("utf-16", "surrogatepass"), ["a", None, "c"]),
+    ],
+)
+def test_a_bad_byte_never_changes_how_other_rows_read(read, content, prompts):
+    assert [prompt for _, prompt in outline(read("a.txt", content))] == prompts
+
+
+@pytest.mark.parametrize(
+    ("encoding", "line"),
+    [
+        ("cp1251", "Привет, мир"),
+        ("cp1250", "Była zima"),
+        ("shift_jis", "こんにちは"),
+        ("gbk", "你好世界"),
+        ("mac_roman", "un café"),
+        ("cp437", "un café"),
+    ],
+)
+def test_other_code_pages_must_be_named(read, encoding, line):
+    assert "--encoding" in read("a.txt", line.encode(encoding))[0].error
+    assert fields(read("a.txt", line.encode(encoding), encoding=encoding)) == [{"prompt": line}]
+
+
+def test_windows_1252_is_announced_once(read, caplog, monkeypatch):
+    monkeypatch.setattr("logging.Logger.callHandlers", lambda _, r: caplog.handler.handle(r))
+    read("a.txt", b"caf\xe9\nth\xe9\n")
+    assert caplog.text.count("Windows-1252") == 1
+    assert read("a.txt", b"caf\xe9\n", encoding="utf-8")[0].error
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "options", "cause"),
+    [
+        ("a.xlsx", b"PK\x03\x04\x14\0", {}, "save the sheet as CSV"),
+        ("a.csv", b"\xd0\xcf\x11\xe0\xa1\xb1", {}, "Excel"),
+        ("a.jsonl.zst", b"\x28\xb5\x2f\xfd", {}, "unpack"),
+        ("a.txt", "version https://git-lfs.github.com/spec/v1\n", {}, "git lfs pull"),
+        ("a.txt.gz", gzip.compress(b"abc\n" * 99)[:-9], {}, "cut off"),
+        ("a.txt.gz", gzip.compress(b"abc\n")[:-8] + bytes(8), {}, "damaged"),
+        ("a.txt", "你好不\n上\n".encode("utf-16-le"), {}, "--encoding utf-16-le"),
+        ("a.txt", "你好".encode("utf-16-be"), {"encoding": "utf-16"}, "byte order"),
+        ("a.txt", "\ufeffa", {"encoding": "cp1252"}, "mark says utf-8"),
+        ("a.txt", "a", {"encoding": "klingon"}, "not known"),
+        ("a.txt", "a", {"encoding": "hex"}, "not known"),
+        ("a.txt", "a", {"format": "xml"}, "--format must be"),
+        ("a.txt", "a", {"delimiter": ";"}, "does not apply"),
+        ("a.jsonl", "{}", {"delimiter": ";"}, "does not apply"),
+        ("a.parquet", "", {"encoding": "utf-8"}, "does not apply"),
+        ("a.csv", "prompt", {"delimiter": ";;"}, "one character"),
+        ("a.csv", "sep=;\nprompt", {"delimiter": ","}, "sep="),
+        ("a.csv", "question,answer\na,b\n", {}, "'question,answer'.*--prompt-field"),
+        ("a.csv", "prompt,prompt\na,b\n", {}, "line 1.*rename one"),
+        ("a.csv", "Prompt,PROMPT\na,b\n", {}, "'Prompt' and 'PROMPT'"),
+        ("a.csv", "id,prompt\n" + 'a","b\n' * 2000, {}, "many before it"),
+        ("a.csv", CLEAN["jsonl"], {}, "--format jsonl"),
+        ("a.txt", CLEAN["jsonl"], {}, "--format jsonl or --format text"),
+        ("a.txt", CLEAN["tsv"].encode("utf-16"), {}, "--format csv or --format text"),
+        ("unnamed", "Once upon a time\n", {}, "pass --format"),
+        ("a.json", "[]\n\n[]", {}, "line 3"),
+        ("a.json", "Title\n" + CLEAN["json"], {}, "array begins on line 2"),
+    ],
+    ids=lambda value: str(value)[:20].encode("ascii", "ignore").decode(),
+)
+def test_faults_of_the_whole_file(read, name, content, options, cause):
+    with pytest.raises(ConfigError, match=cause) as caught:
+        read(name, content, **options)
+    assert "\n" not in str(caught.value)
+
+
+def test_paths_that_are_not_files(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", None)
+    for path, cause in [(tmp_path, "directory"), (tmp_path / "no", "No such"), ("-", "closed")]:
+        with pytest.raises(ConfigError, match=cause):
+            list(read_records(str(path)))
+
+
+CELL = st.text(st.sampled_from('ab ,;\t"\n\\{}[]é\u2028'), max_size=8)
+
+
+@given(st.lists(st.tuples(CELL.filter(str.strip), CELL)), st.sampled_from(",;\t|"), st.booleans())
+def test_reads_what_the_standard_library_writes(tmp_path_factory, pairs, delimiter, quote_all):
+    rows = [{"prompt": prompt} | ({"stop": stop} if stop else {}) for prompt, stop in pairs]
+    out = io.StringIO()
+    writer = csv.writer(out, delimiter=delimiter, quoting=int(quote_all))
+    writer.writerows([("prompt", "stop"), *pairs])
+    folder = tmp_path_factory.mktemp("written")
+    for name, content in {
+        "a.csv": out.getvalue(),
+        "a.json": json.dumps(rows, ensure_ascii=False, indent=1 if quote_all else None),
+        "a.jsonl": "\n".join(json.dumps(row, indent=1 if quote_all else None) for row in rows),
+    }.items():
+        (folder / name).write_bytes(content.encode())
+        assert fields(list(read_records(str(folder / name), wanted=WANTED))) == rows
+
+
+@pytest.mark.parametrize(
+    ("name", "opener"), [("HumanEval.jsonl.gz", gzip.open), ("gsm8k_test.jsonl", open)]
+)
+def test_real_data_sets(data, name, opener):
+    with opener(data / "text" / name, "rb") as file:
+        expected = [json.loads(line) for line in file]
+    assert fields(list(read_records(str(data / "text" / name), wanted=WANTED))) == expected

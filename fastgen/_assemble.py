@@ -16,12 +16,14 @@ from fastgen._batch import Batch, Feed, State
 from fastgen._engine.loop import Engine
 from fastgen._engine.runner import Runner
 from fastgen._options import Options
+from fastgen._quantizing import quantized
 from fastgen._ranks import Ranks
 from fastgen._scheduling.drafter import Drafter
 from fastgen._scheduling.pages import PagePool
 from fastgen._scheduling.scheduler import Scheduler
 from fastgen._sharding import shard_of
-from fastgen._weights import Source, load_weights
+from fastgen._source import Source
+from fastgen._weights import load_weights
 from fastgen.errors import ConfigError
 from fastgen.model import Transformer
 
@@ -44,9 +46,13 @@ def start(
 ) -> Assembly:
     """An engine for `source`, on all the ranks that have joined."""
     args, ranks = source.args, Ranks.current()
+    source = ranks.together(partial(quantized, source, options.quantize))
     dtype = ranks.together(lambda: _choose.pick_dtype(options, device, source.dtype))
+    scheme = source.schemes.get("layers.0.attention.wq")
     ranks.check_equal(
-        zlib.crc32(repr((device.type, dtype, args, replace(options, threads=None))).encode()),
+        zlib.crc32(
+            repr((device.type, dtype, args, scheme, replace(options, threads=None))).encode()
+        ),
         "the ranks differ in model, back end or settings: start each with the same ones",
     )
     shard = shard_of(args, ranks.rank, ranks.size)
@@ -58,7 +64,7 @@ def start(
         log.info(
             "%.1fM parameters in %s; %s%s; a context of %s tokens, and a cache of %s",
             args.n_params / 1e6,
-            str(dtype).removeprefix("torch."),
+            scheme or str(dtype).removeprefix("torch."),
             f"{ranks.size} ranks, each with the " * (ranks.size > 1),
             ops.describe(),
             f"{parts.context:,}",
@@ -78,6 +84,8 @@ def assemble(source: Source, ops: Backend, options: Options, progress: bool = Fa
             "max_seq_len is past the model's own %d tokens: expect poor text there",
             args.max_seq_len,
         )
+    if options.kv_dtype == "int8":
+        ops.cache_dtype = torch.int8
     # A step has room for every request that decodes, and for part of a prompt beside them.
     ops.step_tokens = max(ops.step_tokens, 2 * max_batch)
     outputs = min(max(max_batch, SCORED_ROWS), ops.step_tokens)

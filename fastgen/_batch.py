@@ -28,6 +28,7 @@ class Setting(IntEnum):
     FORCED = 12  # the next token is already in the history, and is only scored
     KEY_LOW = 13
     KEY_HIGH = 14
+    ADAPTER = 15  # its seat, counted from 1
 
 
 BIAS_IDS = 16
@@ -89,6 +90,7 @@ class Batch:
     token_slots: Tensor  # [tokens]
     positions: Tensor  # [tokens]
     output_tokens: Tensor  # [outputs], indices of the tokens that need logits
+    output_slots: Tensor  # [outputs]
 
     @staticmethod
     def encode(feeds: Sequence[Feed]) -> list[int]:
@@ -102,19 +104,21 @@ class Batch:
             [f.slot for f in feeds for _ in range(f.start, f.stop)],
             [position for f in feeds for position in range(f.start, f.stop)],
             [token for f, end in ends for token in range(end - f.outputs, end)],
+            [f.slot for f in feeds for _ in range(f.outputs)],
         )
         return list(chain.from_iterable(s + [0] * (_aligned(len(s)) - len(s)) for s in sections))
 
     @staticmethod
     def capacity(sequences: int, tokens: int) -> int:
         """The longest list that `encode` can return."""
-        return 3 * _aligned(sequences + 1) + 3 * _aligned(tokens)
+        return 3 * _aligned(sequences + 1) + 4 * _aligned(tokens)
 
     @staticmethod
     def over(buffer: Tensor, state: State, feeds: Sequence[Feed]) -> "Batch":
         """A batch whose tensors are views of `buffer`, which holds `encode(feeds)`."""
         count, tokens = len(feeds), sum(f.stop - f.start for f in feeds)
-        sizes = (count, count + 1, count, tokens, tokens, sum(f.outputs for f in feeds))
+        outputs = sum(f.outputs for f in feeds)
+        sizes = (count, count + 1, count, tokens, tokens, outputs, outputs)
         offsets = accumulate(map(_aligned, sizes), initial=0)
         return Batch(
             state, feeds, *(buffer[o : o + n] for o, n in zip(offsets, sizes, strict=False))

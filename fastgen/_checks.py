@@ -56,6 +56,12 @@ def path(name: str, value: Any, wanted: str) -> None:
         raise ConfigError(f"{name} is {brief(value)}: give {wanted}")
 
 
+def adapter(name: Any, folder: Any) -> None:
+    if not isinstance(name, str) or not name.isprintable() or not name.strip():
+        raise ConfigError(f"an adapter's name is {brief(name)}: give a short, printable text")
+    path(f"the adapter {name}", folder, "its folder or a Hugging Face id")
+
+
 def items(name: str, value: Any, wanted: str) -> list[Any]:
     """`value` as a list. A set has no order, and a string would fall apart into characters."""
     if hasattr(value, "tolist"):
@@ -79,8 +85,8 @@ def gen_args(args: Any, vocab_size: int) -> GenArgs:
     """A checked copy of `args`, in which every way of asking for greedy is a temperature of 0."""
     if not isinstance(args, GenArgs):
         raise RequestError(f"the settings are {brief(args)}: give a GenArgs")
-    if args.adapter is not None:
-        raise RequestError(f"no adapter named {brief(args.adapter)} is loaded: leave adapter unset")
+    if not isinstance(args.adapter, str | None):
+        raise RequestError(f"adapter is {brief(args.adapter)}: give an adapter's name, or None")
     temperature = real("temperature", args.temperature, 0, 1e6)
     top_p = real("top_p", args.top_p, 0, 1)
     sampled = flag("use_sampling", args.use_sampling) and temperature >= GREEDY_BELOW and top_p > 0

@@ -9,6 +9,8 @@ CHOICES = {
     "dtype": ("auto", "float32", "float16", "bfloat16"),
     "backend": ("auto", "cpu", "cuda", "reference"),
     "attention": ("auto", "triton", "xformers"),
+    "quantize": ("int8", "int4", "nf4"),
+    "kv_dtype": ("auto", "int8"),
 }
 HIGHEST = {"threads": 1024, "max_batch": 4096, "max_seq_len": 1 << 24, "kv_cache_tokens": 1 << 34}
 MOST_GUESSES = 64
@@ -25,10 +27,12 @@ class Options:
     kv_cache_tokens: int | None = None
     prefix_cache: bool = True
     speculate: int = 0
+    quantize: str | None = None
+    kv_dtype: str | None = None
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
-            if (value := getattr(self, name)) not in choices:
+            if (value := getattr(self, name)) not in (*choices, getattr(Options, name)):
                 raise ConfigError(f"{name} is {_checks.brief(value)}: choose {', '.join(choices)}")
         for name, highest in HIGHEST.items():
             if (value := getattr(self, name)) is not None:

@@ -32,6 +32,7 @@ class RandomWeights:
 
     def __init__(self, args: ModelArgs, dtype: torch.dtype = torch.bfloat16) -> None:
         self.args, self.dtype = args, dtype
+        self.schemes: dict[str, str] = {}
         self._shapes = tensor_shapes(args)
         self._offsets = {name: 7 * index for index, name in enumerate(self._shapes)}
         size = max(127 * shape[0] + shape[-1] for shape in self._shapes.values())

@@ -1,20 +1,20 @@
 """Turns checked prompts and settings into the engine's requests, and those into results."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
 from typing import Literal
 
+from fastgen._adapters import Adapter
+from fastgen._checks import brief
 from fastgen._scheduling.request import Request
 from fastgen._text.detokenizer import Detokenizer
 from fastgen._text.prompts import Prompt, Prompter
 from fastgen.config import GenArgs
 from fastgen.errors import RequestError
 from fastgen.results import Completion, Piece
-
-_SCORING = GenArgs(temperature=0.0, logprobs=0)
 
 
 class Transcript:
@@ -76,30 +76,46 @@ class RequestMaker:
         self._prompter, self._prefix_cache = prompter, prefix_cache
         self._context, self._remedy = context, remedy
         self._groups = count()
+        self.adapters: Mapping[str, Adapter] = {}  # by name
 
     def samples(self, prompt: Prompt, args: GenArgs, spare_seed: int) -> list[Sample]:
         self._check_length(len(prompt.ids))
         seed = spare_seed if args.seed is None else args.seed
         stop_ids = frozenset(args.stop_token_ids).union(() if args.ignore_eos else prompt.stop_ids)
+        adapter, salt = self._adapter(args.adapter)
         # Without the prefix cache, a salt of their own lets one prompt's samples share it still.
-        salt = b"" if self._prefix_cache else b"%d" % next(self._groups) if args.n > 1 else None
+        if salt is None and args.n > 1:
+            salt = b"%d" % next(self._groups)
         limit = min(len(prompt.ids) + args.gen_length, self._context)
         new_detokenizer = partial(self._prompter.detokenizer, prompt, tuple(args.stop))
         samples = []
         for index in range(args.n):
             key = hashlib.blake2b(b"%d/%d" % (seed, index), digest_size=8).digest()
-            request = Request(list(prompt.ids), len(prompt.ids), limit, args, salt=salt)
+            request = Request(
+                list(prompt.ids), len(prompt.ids), limit, args, salt=salt, adapter=adapter
+            )
             request.key, request.stop_ids = int.from_bytes(key, "little"), stop_ids
             request.watcher = transcript = Transcript(new_detokenizer)
             samples.append(Sample(request, transcript))
         return samples
 
-    def scoring(self, ids: list[int], given: int) -> Request:
-        """Scores each of `ids` after the first `given`."""
+    def scoring(
+        self, ids: list[int], given: int, adapter: str | None = None, top: int = 0
+    ) -> Request:
+        """Scores each of `ids` after the first `given`, and reports `top` alternatives."""
         self._check_length(given)
         self._check_length(len(ids))
-        salt = b"" if self._prefix_cache else None
-        return Request(ids, given, len(ids), _SCORING, scoring=True, salt=salt)
+        args, (found, salt) = GenArgs(temperature=0.0, logprobs=top), self._adapter(adapter)
+        return Request(ids, given, len(ids), args, scoring=True, salt=salt, adapter=found)
+
+    def _adapter(self, name: str | None) -> tuple[Adapter | None, bytes | None]:
+        """The adapter of that name, and the salt of the pages that it may share."""
+        adapter = self.adapters.get(name) if isinstance(name, str) else None
+        if name is not None and adapter is None:
+            names = ", ".join(self.adapters)
+            remedy = f"choose from {names}" if names else "load it with --lora or add_adapter"
+            raise RequestError(f"no adapter named {brief(name)} is loaded: {remedy}")
+        return adapter, None if not self._prefix_cache else adapter.salt if adapter else b""
 
     def _check_length(self, length: int) -> None:
         if length == 0:

@@ -17,6 +17,27 @@ class Shard:
     ids_per_rank: int  # the last ranks may hold fewer
 
 
+@dataclass(frozen=True)
+class Cut:
+    """One of a layer's products: the rows of each tensor that it stacks, and their columns."""
+
+    parts: dict[str, range]
+    cols: range
+    gated: bool = False
+
+
+def layer_cuts(args: ModelArgs, shard: Shard) -> dict[str, Cut]:
+    dim, neurons = range(args.dim), shard.neurons
+    queries = range(shard.heads.start * args.head_dim, shard.heads.stop * args.head_dim)
+    keys = range(shard.kv_heads.start * args.head_dim, shard.kv_heads.stop * args.head_dim)
+    return {
+        "qkv": Cut({"attention.wq": queries, "attention.wk": keys, "attention.wv": keys}, dim),
+        "out": Cut({"attention.wo": dim}, queries),
+        "gate_up": Cut({"feed_forward.w1": neurons, "feed_forward.w3": neurons}, dim, gated=True),
+        "down": Cut({"feed_forward.w2": dim}, neurons),
+    }
+
+
 def shard_of(args: ModelArgs, rank: int, size: int) -> Shard:
     """Deals heads out by KV group. With more ranks than groups, ranks share a group's KV head."""
     if size > (most := min(args.n_heads, args.ffn_dim)):

@@ -4,6 +4,7 @@ import logging
 import os
 import secrets
 import sys
+import threading
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -12,7 +13,9 @@ from typing import Any, Self, TypeVar
 import torch
 
 from fastgen import _assemble, _checks, _choose, mp_utils
+from fastgen._adapters import Adapter
 from fastgen._checkpoint import locate, open_checkpoint
+from fastgen._checkpoint.peft import read_adapter
 from fastgen._engine.loop import Engine
 from fastgen._model_args import ModelArgs
 from fastgen._options import Options
@@ -58,7 +61,7 @@ class FastGen:
         self.stats = Stats()
         self._open_engine: Engine | None = parts.engine
         self._ranks = parts.engine.runner.ops.ranks
-        self._prompter = prompter
+        self._prompter, self._naming = prompter, threading.Lock()
         self._maker = RequestMaker(prompter, parts.context, parts.remedy, prefix_cache)
 
     @classmethod
@@ -77,6 +80,9 @@ class FastGen:
         max_seq_len: int | None = None,
         kv_cache_tokens: int | None = None,
         prefix_cache: bool = True,
+        quantize: str | None = None,
+        kv_dtype: str | None = None,
+        lora: Mapping[str, str | os.PathLike[str]] | None = None,
         speculate: int = 0,
     ) -> Self:
         """Loads a folder or a Hugging Face id. docs/python.md describes each setting."""
@@ -92,10 +98,16 @@ class FastGen:
             max_seq_len=max_seq_len,
             kv_cache_tokens=kv_cache_tokens,
             prefix_cache=prefix_cache,
+            quantize=quantize,
+            kv_dtype=kv_dtype,
             speculate=speculate,
         )
+        if not isinstance(lora := {} if lora is None else lora, Mapping):
+            raise ConfigError(f"lora is {_checks.brief(lora)}: give a dict of names and folders")
         gen_args = GenArgs() if gen_args is None else gen_args
         _checks.gen_args(gen_args, sys.maxsize)
+        if gen_args.adapter not in (None, *lora):
+            raise ConfigError(f"no adapter named {gen_args.adapter!r} is loaded: give it to --lora")
         device = _choose.pick_device(device, backend)
         mp_utils._join(device)
         ranks = Ranks.current()
@@ -107,8 +119,31 @@ class FastGen:
             prompter = ranks.together(
                 lambda: Prompter(folder, tokenizer_path, source.args, source.eos_ids)
             )
+            adapters = {name: _adapter(name, at, source.args, ranks) for name, at in lora.items()}
             parts = _assemble.start(source, options, device, progress)
-        return cls(parts, prompter, gen_args, prefix_cache)
+        gen = cls(parts, prompter, gen_args, prefix_cache)
+        gen._set_adapters(adapters)
+        return gen
+
+    @property
+    def adapters(self) -> tuple[str, ...]:
+        """The names that `GenArgs.adapter` may take."""
+        return tuple(self._maker.adapters)
+
+    def add_adapter(self, name: str, path: str | os.PathLike[str]) -> None:
+        """Loads a PEFT LoRA adapter from a folder or a Hugging Face id. Running requests go on."""
+        with self._naming:
+            if name in self.adapters:
+                raise ConfigError(f"an adapter named {name!r} is loaded: remove it first")
+            adapter = _adapter(name, path, self.model_args, self._ranks)
+            self._set_adapters({**self._maker.adapters, name: adapter})
+
+    def remove_adapter(self, name: str) -> None:
+        """Frees the name at once. Requests that already have the adapter finish with it."""
+        with self._naming:
+            if name not in self.adapters:
+                raise ConfigError(f"no adapter named {_checks.brief(name)} is loaded: see adapters")
+            self._set_adapters({k: v for k, v in self._maker.adapters.items() if k != name})
 
     def generate_all(
         self, prompts: Iterable[Sequence[int]], use_cuda_graphs: bool = True
@@ -152,9 +187,17 @@ class FastGen:
         return self._stream(self._ranks.together(lambda: encode(prompt)), args)
 
     def score(
-        self, prompts: Iterable[_Text], continuations: Iterable[_Text] | None = None
+        self,
+        prompts: Iterable[_Text],
+        continuations: Iterable[_Text] | None = None,
+        *,
+        args: GenArgs | None = None,
     ) -> list[list[float]]:
-        """The log-probability of each token after a prompt's first, or of its continuation's."""
+        """The log-probability of each token after a prompt's first, or of its continuation's.
+
+        Scores come before any sampling, so of `args` only the adapter applies.
+        """
+        adapter = _checks.gen_args(self.gen_args if args is None else args, sys.maxsize).adapter
         texts = _checks.items("prompts", prompts, "a list of prompts")
         endings = (
             [None] * len(texts)
@@ -165,11 +208,11 @@ class FastGen:
         def request(prompt: Any, continuation: Any) -> Request:
             ids = self._known(self._raw(prompt).ids)
             if continuations is None:
-                return self._maker.scoring(ids, min(1, len(ids)))
+                return self._maker.scoring(ids, min(1, len(ids)), adapter)
             if isinstance(continuation, str):
                 continuation = self._known(self._prompter.continuation(prompt, ids, continuation))
             more = _checks.token_ids("the continuation", continuation, self.model_args.vocab_size)
-            return self._maker.scoring(ids + more, len(ids))
+            return self._maker.scoring(ids + more, len(ids), adapter)
 
         requests = self._ranks.together(lambda: _each(request, texts, endings))
         self._run(requests)
@@ -194,6 +237,10 @@ class FastGen:
         if self._open_engine is None:
             raise ConfigError("this generator is closed: build another")
         return self._open_engine
+
+    def _set_adapters(self, adapters: dict[str, Adapter]) -> None:
+        self._ranks.together(lambda: self._engine.keep(list(adapters.values())))
+        self._maker.adapters = adapters
 
     def _raw(self, prompt: Any) -> Prompt:
         if not isinstance(prompt, str):
@@ -288,6 +335,11 @@ class FastGen:
             delivered = sum(r.delivered for r in requests if not r.scoring)
             stats.phases.append(PhaseStats("total", delivered, time.perf_counter() - start))
             self.stats = stats
+
+
+def _adapter(name: Any, path: Any, args: ModelArgs, ranks: Ranks) -> Adapter:
+    _checks.adapter(name, path)
+    return Adapter(ranks.together(lambda: read_adapter(path, args)), secrets.token_bytes(16))
 
 
 def _one_each(name: str, values: Any, prompts: list[Any]) -> list[Any]:

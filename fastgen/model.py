@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fastgen._backends.base import Backend
+from fastgen._backends.base import Backend, LowRank
 from fastgen._batch import RESULT_WIDTH, Batch
 from fastgen._model_args import ModelArgs
 from fastgen._weights import Weights
@@ -24,6 +24,7 @@ class _Buffers:
     qkv: Tensor  # [tokens, (heads + 2 kv_heads) * head_dim]
     mixed: Tensor  # [tokens, heads * head_dim]
     neurons: Tensor  # [tokens, ffn]
+    addend: Tensor  # flat, with room for any product's rows
     picked_mixed: Tensor  # [outputs, heads * head_dim]
     picked_residual: Tensor  # [outputs, dim]
     own_logits: Tensor  # [outputs, ids_per_rank], float32
@@ -37,9 +38,11 @@ class Transformer:
     def __init__(self, weights: Weights, ops: Backend, max_seq_len: int, max_outputs: int) -> None:
         self.args = args = weights.args
         self._weights, self._ops = weights, ops
+        self._low_ranks: list[dict[str, LowRank]] = [{}] * args.n_layers  # by layer and product
         self._angles = _rope_angles(args, max_seq_len).to(ops.device)
         shard, tokens, dtype = weights.shard, ops.step_tokens, ops.activation_dtype
         heads, kv_heads, ranks = len(shard.heads), len(shard.kv_heads), ops.ranks.size
+        widest = max(args.dim, (heads + 2 * kv_heads) * args.head_dim, 2 * len(shard.neurons))
         own = ops.zeros((max_outputs, shard.ids_per_rank), torch.float32)
         self._buffers = _Buffers(
             residual=ops.zeros((tokens, args.dim), torch.float32),
@@ -48,6 +51,7 @@ class Transformer:
             qkv=ops.zeros((tokens, (heads + 2 * kv_heads) * args.head_dim), dtype),
             mixed=ops.zeros((tokens, heads * args.head_dim), dtype),
             neurons=ops.zeros((tokens, len(shard.neurons)), dtype),
+            addend=ops.zeros((tokens * widest,), dtype),
             picked_mixed=ops.zeros((max_outputs, heads * args.head_dim), dtype),
             picked_residual=ops.zeros((max_outputs, args.dim), torch.float32),
             own_logits=own,
@@ -66,7 +70,15 @@ class Transformer:
         )
         qkv, mixed, neurons = buffers.qkv[:tokens], buffers.mixed[:tokens], buffers.neurons[:tokens]
         qkv_heads, mixed_heads = (t.view(tokens, -1, self.args.head_dim) for t in (qkv, mixed))
-        kv_heads = len(weights.shard.kv_heads)
+        kv_heads, slots = len(weights.shard.kv_heads), batch.token_slots
+
+        def linear(out: Tensor, x: Tensor, product: str) -> None:
+            """One of the current layer's products, and what each row's adapter adds to it."""
+            weight, addend = getattr(layer, product), None
+            if low_rank := self._low_ranks[i].get(product):
+                addend = buffers.addend[: len(x) * weight.rows].view(len(x), weight.rows)
+                ops.low_rank(addend, x, low_rank, batch.state, slots)
+            ops.linear(out, x, weight, addend)
 
         attend = ops.attention(batch)
         ops.embed(delta, weights.embedding, weights.shard.ids.start, batch)
@@ -74,7 +86,7 @@ class Transformer:
         for i, layer in enumerate(weights.layers):
             pages, last = cache[i], i == len(weights.layers) - 1
             ops.add_norm(x, residual, delta, layer.attention_norm, eps, accumulate=i > 0)
-            ops.linear(qkv, x, layer.qkv)
+            linear(qkv, x, "qkv")
             ops.rope_cache(qkv_heads, pages, kv_heads, self._angles, batch)
             if last and outputs == 0:
                 return
@@ -83,12 +95,13 @@ class Transformer:
                 x, delta, neurons = x[:outputs], delta[:outputs], neurons[:outputs]
                 mixed = self._pick(buffers.picked_mixed, mixed, batch)
                 residual = self._pick(buffers.picked_residual, residual, batch)
-            ops.linear(delta, mixed, layer.out)
+                slots = batch.output_slots
+            linear(delta, mixed, "out")
             ops.all_reduce(delta)
 
             ops.add_norm(x, residual, delta, layer.ffn_norm, eps)
-            ops.linear(neurons, x, layer.gate_up)
-            ops.linear(delta, neurons, layer.down)
+            linear(neurons, x, "gate_up")
+            linear(delta, neurons, "down")
             ops.all_reduce(delta)
 
         ops.add_norm(x, residual, delta, weights.norm, eps)

@@ -5,14 +5,15 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from fastgen import _host
-from fastgen._batch import Batch
+from fastgen._batch import Batch, State
+from fastgen._quantized.packed import Packed
 from fastgen._ranks import Ranks
 from fastgen.errors import ConfigError
 
@@ -27,10 +28,26 @@ class Matrix:
     A gated matrix is a gate's rows and then as many up rows. `linear` applies SwiGLU to it.
     """
 
-    data: Tensor
+    data: Tensor | Packed
     rows: int
     cols: int
     gated: bool
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return self.data.tensors if isinstance(self.data, Packed) else [self.data]
+
+
+@dataclass(frozen=True)
+class LowRank:
+    """What each seat's adapter adds to one product, whose rows are stacked from up to three parts.
+
+    Part p gains up[its rows] down[p rank : (p + 1) rank]. The rank is a multiple of 16.
+    """
+
+    down: Tensor  # [seats, parts * rank, cols]
+    up: Tensor  # [seats, rows, rank]
+    sizes: tuple[int, ...]  # of the parts
 
 
 class Graph(Protocol):
@@ -72,7 +89,7 @@ class Backend(ABC):
 
     def __init__(self, device: torch.device, dtype: torch.dtype, ranks: Ranks) -> None:
         self.device, self.dtype, self.ranks = device, dtype, ranks
-        self.activation_dtype = self.cache_dtype = dtype
+        self.activation_dtype = self.cache_dtype = dtype  # the cache may be set to int8 instead
         self.verdicts: dict[str, str | None] = {}  # of the self-checks that it was chosen by
 
     def describe(self) -> str:
@@ -124,16 +141,31 @@ class Backend(ABC):
         free, total = torch.cuda.mem_get_info(self.device)
         return free - max(512 << 20, total // 25)  # for graphs, and for kernels not loaded yet
 
-    def new_matrix(self, rows: int, cols: int, gated: bool = False) -> Matrix:
-        return Matrix(self.zeros((rows, cols), self.dtype), rows, cols, gated)
+    def new_matrix(
+        self, rows: int, cols: int, gated: bool = False, like: Packed | None = None
+    ) -> Matrix:
+        """An empty matrix: dense, or quantized in the same way as the rows of `like`."""
+        if like is None:
+            return Matrix(self.zeros((rows, cols), self.dtype), rows, cols, gated)
+        data = like.with_tensors([self.zeros((rows, t.shape[1]), t.dtype) for t in like.tensors])
+        if like.order is not None:
+            data = replace(data, order=like.order.to(self.device, copy=True))
+        return Matrix(data, rows, cols, gated)
 
-    def write_rows(self, matrix: Matrix, first: int, block: Tensor) -> None:
+    def write_rows(self, matrix: Matrix, first: int, block: Tensor | Packed) -> None:
         """Copies `block` [n, cols] from the host. It never spans both halves of a gated matrix."""
-        matrix.data[first : first + len(block)] = block
+        parts = block.tensors if isinstance(block, Packed) else [block]
+        for target, part in zip(matrix.tensors, parts, strict=True):
+            target[first : first + len(part)] = part
+
+    def place_low_rank(self, weights: LowRank) -> LowRank:
+        """A copy in this back end's layout, whose memory is freed when it is dropped."""
+        return replace(weights, down=weights.down.to(self.device), up=weights.up.to(self.device))
 
     def cache_shape(self, pages: int, kv_heads: int, head_dim: int) -> tuple[int, ...]:
-        """The shape of one layer's cache. This one is what xformers reads."""
-        return 2, pages, self.page_size, kv_heads, head_dim
+        """The shape of one layer's cache. It is what xformers reads, or see `int8_parts`."""
+        scale_bytes = 4 * (self.cache_dtype == torch.int8)
+        return 2, pages, self.page_size, kv_heads, head_dim + scale_bytes
 
     def copy_pages(self, cache: Tensor, pairs: list[tuple[int, int]]) -> None:
         """Copies each (source, target) page in turn, in every layer."""
@@ -149,6 +181,10 @@ class Backend(ABC):
     def capture(self, step: Callable[[], None]) -> Graph:
         """Records `step`. It may also be run, which does no harm: a step is idempotent."""
         raise NotImplementedError(f"the {self.name} back end has no graphs")
+
+    def forget_graphs(self) -> None:
+        """No graph that was captured so far will be replayed again, or is running."""
+        return
 
     def mark(self) -> Mark:
         if self.device.type == "cuda":
@@ -190,8 +226,14 @@ class Backend(ABC):
         """Adds `delta` to `residual`, or without `accumulate` copies it. `out` is its RMSNorm."""
 
     @abstractmethod
-    def linear(self, out: Tensor, x: Tensor, weight: Matrix) -> None:
-        """x weight^T, through SwiGLU if the weight is gated. The rows of `out` may be strided."""
+    def linear(self, out: Tensor, x: Tensor, weight: Matrix, addend: Tensor | None = None) -> None:
+        """x weight^T + addend, through SwiGLU if the weight is gated. `out` may be strided."""
+
+    @abstractmethod
+    def low_rank(
+        self, out: Tensor, x: Tensor, weights: LowRank, state: State, slots: Tensor
+    ) -> None:
+        """What the adapter of each row's slot adds to a product. Zeros where it has none."""
 
     @abstractmethod
     def rope_cache(
@@ -210,6 +252,17 @@ class Backend(ABC):
     @abstractmethod
     def sample(self, results: Tensor, logits: Tensor, batch: Batch) -> None:
         """Chooses a token for each row of `logits`, and appends it to its slot's history."""
+
+
+def int8_parts(cache: Tensor) -> tuple[Tensor, Tensor]:
+    """Views of a layer's int8 cache, in which a page holds all its codes and then their scales.
+
+    They are int8 [2, pages, tokens, kv_heads, head_dim] and float32 [2, pages, tokens, kv_heads].
+    """
+    tokens, kv_heads, size = cache.shape[2:]
+    codes, scales = cache.flatten(2).tensor_split([tokens * kv_heads * (size - 4)], dim=2)
+    heads = (tokens, kv_heads)
+    return codes.unflatten(2, (*heads, size - 4)), scales.view(torch.float32).unflatten(2, heads)
 
 
 def _lazy_zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

@@ -5,8 +5,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastgen import sample_utils
-from fastgen._backends.base import Attend, Backend, Matrix
-from fastgen._batch import BIAS_IDS, BIAS_VALUES, TOP_IDS, TOP_VALUES, Batch, Setting
+from fastgen._backends.base import Attend, Backend, LowRank, Matrix, int8_parts
+from fastgen._batch import BIAS_IDS, BIAS_VALUES, TOP_IDS, TOP_VALUES, Batch, Setting, State
+from fastgen._quantized.packed import Packed
+
+BLOCK_ELEMENTS = 1 << 22  # of a quantized matrix that are widened at once
 
 
 class ReferenceBackend(Backend):
@@ -18,7 +21,7 @@ class ReferenceBackend(Backend):
             return
         ids = batch.state.history[batch.token_slots, batch.positions] - first_id
         held = ids.clamp(0, table.rows - 1)
-        out.copy_(torch.where((ids == held)[:, None], table.data[held], 0))
+        out.copy_(torch.where((ids == held)[:, None], _dense(table.data[held]), 0))
 
     def add_norm(
         self,
@@ -32,12 +35,29 @@ class ReferenceBackend(Backend):
         residual.copy_(residual + delta if accumulate else delta)
         out.copy_(residual * torch.rsqrt(residual.square().mean(-1, keepdim=True) + eps) * weight)
 
-    def linear(self, out: Tensor, x: Tensor, weight: Matrix) -> None:
-        product = F.linear(x, weight.data)
+    def linear(self, out: Tensor, x: Tensor, weight: Matrix, addend: Tensor | None = None) -> None:
+        if isinstance(weight.data, Tensor):
+            product = F.linear(x, weight.data)
+        else:
+            step = max(1, BLOCK_ELEMENTS // weight.cols)
+            blocks = (weight.data[at : at + step] for at in range(0, weight.rows, step))
+            product = torch.cat([F.linear(x, _dense(b).to(x.dtype)) for b in blocks], dim=1)
+        if addend is not None:
+            product = product + addend
         if weight.gated:
             gate, up = product.float().chunk(2, dim=-1)
             product = F.silu(gate) * up
         out.copy_(product)
+
+    def low_rank(
+        self, out: Tensor, x: Tensor, weights: LowRank, state: State, slots: Tensor
+    ) -> None:
+        out.zero_()
+        seats = state.table[slots, Setting.ADAPTER, None]
+        for seat, (down, up) in enumerate(zip(weights.down, weights.up, strict=True), start=1):
+            lows = F.linear(x, down).chunk(len(weights.sizes), dim=1)
+            parts = list(map(F.linear, lows, up.split(weights.sizes)))
+            out.copy_(torch.where(seats == seat, torch.cat(parts, dim=1), out))
 
     def rope_cache(
         self, qkv: Tensor, cache: Tensor, kv_heads: int, angles: Tensor, batch: Batch
@@ -47,8 +67,12 @@ class ReferenceBackend(Backend):
         qkv[:, :-kv_heads] = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
         pages = batch.state.page_table[batch.token_slots, batch.positions // self.page_size]
         places = batch.positions % self.page_size
-        cache[0, pages, places] = qkv[:, -2 * kv_heads : -kv_heads]
-        cache[1, pages, places] = qkv[:, -kv_heads:]
+        new = torch.stack(qkv[:, -2 * kv_heads :].chunk(2, dim=1))
+        if cache.dtype == torch.int8:
+            cache, scales = int8_parts(cache)
+            scales[:, pages, places] = steps = new.float().abs().amax(-1).clamp(min=1e-30) / 127
+            new = (new / steps[..., None]).round().to(torch.int8)
+        cache[:, pages, places] = new
 
     def attention(self, batch: Batch) -> Attend:
         def attend(out: Tensor, qkv: Tensor, cache: Tensor) -> None:
@@ -56,7 +80,7 @@ class ReferenceBackend(Backend):
             for feed in batch.feeds:
                 tokens = slice(first, first := first + feed.stop - feed.start)
                 pages = batch.state.page_table[feed.slot, : -(-feed.stop // self.page_size)]
-                keys, values = cache[:, pages].flatten(1, 2)[:, : feed.stop].transpose(1, 2).float()
+                keys, values = _read(cache, pages).flatten(1, 2)[:, : feed.stop].transpose(1, 2)
                 queries = qkv[tokens, : out.shape[1]].transpose(0, 1).float()
                 visible = (
                     torch.arange(feed.stop, device=self.device) <= batch.positions[tokens, None]
@@ -76,6 +100,17 @@ class ReferenceBackend(Backend):
         lengths = (batch.positions[batch.output_tokens] + 1).tolist()
         for result, row, slot, length in zip(results, logits, slots, lengths, strict=True):
             _sample_row(result, row, batch.state.table[slot], batch.state.history[slot], length)
+
+
+def _dense(rows: Tensor | Packed) -> Tensor:
+    return rows.dequantize() if isinstance(rows, Packed) else rows
+
+
+def _read(cache: Tensor, pages: Tensor) -> Tensor:
+    if cache.dtype != torch.int8:
+        return cache[:, pages].float()
+    codes, scales = int8_parts(cache)
+    return codes[:, pages] * scales[:, pages, ..., None]
 
 
 def _sample_row(result: Tensor, logits: Tensor, slot: Tensor, history: Tensor, length: int) -> None:

@@ -8,7 +8,7 @@ from fastgen._checkpoint import locate, open_checkpoint, read_args
 from fastgen._checkpoint.config import Config
 from fastgen._model_args import ModelArgs
 from fastgen._random_weights import SHAPES, RandomWeights
-from fastgen._weights import Source
+from fastgen._source import Source
 from fastgen.errors import ConfigError
 
 

@@ -76,6 +76,7 @@ class Checkpoint:
     ) -> None:
         self.args = args
         self.eos_ids = eos_ids
+        self.schemes: dict[str, str] = {}
         self._shapes = tensor_shapes(args)
         self._sources = dict(sources)
         self._touched: set[TensorFile] = set()

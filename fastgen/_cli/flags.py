@@ -4,11 +4,23 @@ torchrun refuses a script's flag that abbreviates one of its own, such as `--n` 
 """
 
 import argparse
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 from fastgen._options import CHOICES, Options
 from fastgen.config import GenArgs
+
+
+class _Named(argparse.Action):
+    """Collects each NAME=PATH in a dict."""
+
+    def __call__(self, parser: Any, given: Any, value: Any, flag: str | None = None) -> None:
+        name, _, path = value.partition("=")
+        if not (name and path):
+            parser.error(f"{flag} {value} lacks a name or a path: write {flag} NAME=PATH")
+        if name in (named := vars(given).setdefault(self.dest, {})):
+            parser.error(f"{flag} has the name {name} twice: give each its own")
+        named[name] = path
 
 
 def add_engine_flags(parser: argparse.ArgumentParser) -> None:
@@ -33,6 +45,9 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     add(
         "--prefix-cache", action=argparse.BooleanOptionalAction, help="reuse prefixes (default: on)"
     )
+    add("--quantize", choices=CHOICES["quantize"], help="round the weights while loading them")
+    add("--kv-dtype", choices=CHOICES["kv_dtype"], help="int8 nearly doubles what the cache holds")
+    add("--lora", action=_Named, metavar="NAME=PATH", help="load a PEFT adapter; repeatable")
     add(
         "--speculate",
         type=int,
@@ -62,15 +77,23 @@ def add_sampling_flags(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=int, metavar="N", help="makes the answers repeat (default: a new one)")
     add("--stop", action="append", metavar="TEXT", help="end at this text; repeatable")
     add("--ignore-eos", action="store_true", help="go on past the model's end tokens")
+    add("--adapter", metavar="NAME", help="of --lora; '' is the base model (default: a lone one)")
     add("--logprobs", type=int, metavar="N", help="report log-probabilities, and N alternatives")
 
 
 def engine_settings(given: argparse.Namespace) -> dict[str, Any]:
     """The keywords for `FastGen.build`."""
-    names = {"device", "tokenizer_path", *(field.name for field in fields(Options))}
+    names = {"device", "tokenizer_path", "lora", *(field.name for field in fields(Options))}
     return {name: value for name, value in vars(given).items() if name in names}
 
 
 def gen_args(given: argparse.Namespace) -> GenArgs:
     names = {field.name for field in fields(GenArgs)}
-    return GenArgs(**{name: value for name, value in vars(given).items() if name in names})
+    settings = {name: value for name, value in vars(given).items() if name in names}
+    return replace(GenArgs(**settings), adapter=default_adapter(given))
+
+
+def default_adapter(given: argparse.Namespace) -> str | None:
+    """The one that `--adapter` names, else the only one."""
+    loaded = list(getattr(given, "lora", ()))
+    return getattr(given, "adapter", loaded[0] if len(loaded) == 1 else None) or None

@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
+from fastgen._adapters import Adapter
 from fastgen._backends.base import Mark
 from fastgen._batch import TOP_IDS, TOP_VALUES
 from fastgen._engine.lockstep import Lockstep
@@ -35,6 +36,7 @@ class Engine:
         self._live: dict[Request, None] = {}  # in the order of submission
         self._in_flight: deque[tuple[Mark, Step]] = deque()
         self._cancelled: deque[Request] = deque()
+        self._kept: list[Adapter] = []
         self._cut_short = False
         self._lock = threading.Lock()
         self._gate = threading.Lock()
@@ -47,6 +49,11 @@ class Engine:
         self._cancelled.extend(r for r in requests if r.finish_reason is None)
         if not (self._gate.locked() or self._lock.locked()):
             self._turn(lambda: None)
+
+    def keep(self, adapters: list[Adapter]) -> None:
+        """Has these adapters ready. Any other stays only as long as requests bring it."""
+        self._turn(partial(self._seat, adapters))
+        self._kept = adapters
 
     def run_until(self, done: Callable[..., object], use_graphs: bool = True) -> None:
         use_graphs = may_replay(self._ops.ranks, use_graphs)
@@ -86,6 +93,12 @@ class Engine:
         self._ops.mark().synchronize()
 
     def _add(self, requests: list[Request]) -> None:
+        if wanted := [r.adapter for r in requests if r.adapter and not self._closed]:
+            self._seat([*self._kept, *wanted])
+            for request in requests:
+                request.seat = (
+                    self.runner.seats.index(request.adapter) + 1 if request.adapter else 0
+                )
         self._lockstep.submitted(requests)
         for request in requests:
             if self._closed:
@@ -95,6 +108,21 @@ class Engine:
             else:
                 self._live[request] = None
                 self.scheduler.add(request)
+
+    def _seat(self, wanted: Iterable[Adapter]) -> None:
+        """Keeps `wanted` on the device. An adapter that is in use stays in its seat."""
+        needed = dict.fromkeys([*wanted, *(r.adapter for r in self._live if r.adapter)])
+        waiting = [adapter for adapter in needed if adapter not in self.runner.seats]
+        seats = [
+            held if held in needed else waiting.pop(0) if waiting else None
+            for held in self.runner.seats
+        ] + waiting
+        while seats and seats[-1] is None:
+            seats.pop()
+        if seats != self.runner.seats:
+            while self._in_flight:
+                self._retire(*self._in_flight.popleft())
+            self.runner.seat(seats)
 
     def _step(self, use_graphs: bool) -> None:
         if self._in_flight and self.scheduler.would_draft():  # a draft follows the newest token
@@ -143,7 +171,7 @@ class Engine:
         if (count := request.args.logprobs) is not None:
             floats = results[row].view(np.float32)
             request.logprobs.append(float(floats[1]))
-            if not request.scoring:
+            if count or not request.scoring:
                 ids, values = results[row, TOP_IDS:][:count], floats[TOP_VALUES:][:count]
                 request.top_logprobs.append(dict(zip(ids.tolist(), values.tolist(), strict=True)))
         request.deliver(token)

@@ -14,6 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fastgen._adapters import Adapter, stack
 from fastgen._backends.base import Backend, Graph, Mark
 from fastgen._batch import RESULT_WIDTH, Batch, Feed, State
 from fastgen._engine.uploads import state_writes
@@ -49,6 +50,7 @@ class Runner:
         self._max_rows = len(model._buffers.results)
         sequences = max(len(state.table), self._max_rows)
         self._batch = ops.zeros((Batch.capacity(sequences, ops.step_tokens),), torch.int32)
+        self.seats: list[Adapter | None] = []
         self._graphs: dict[int, Graph] = {}
         self._stagings = cycle(
             [
@@ -95,6 +97,13 @@ class Runner:
         results = staging.results.numpy()[:size].reshape(-1, RESULT_WIDTH)
         phase = "graph" if replaying else "eager" if decoding else "prefill"
         return Step(plan, phase, results, ops.mark(), capture)
+
+    def seat(self, seats: list[Adapter | None]) -> None:
+        """Replaces the adapters, while no step is in flight. Graphs hold their addresses."""
+        low_ranks = stack(seats, self.model.args, self.model._weights.shard, self.ops)
+        self._graphs.clear()
+        self.ops.forget_graphs()
+        self.model._low_ranks, self.seats = low_ranks, seats
 
     def _upload(self, plan: Plan, feeds: list[Feed], staging: _Staging) -> None:
         encoded = Batch.encode(feeds)

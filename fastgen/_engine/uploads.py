@@ -45,6 +45,7 @@ def settings_of(request: Request) -> NDArray[np.int32]:
     row[Setting.BIASES] = len(args.logit_bias or ())
     row[Setting.LOGPROBS] = args.logprobs is not None
     row[Setting.TOP_LOGPROBS] = args.logprobs or 0
+    row[Setting.ADAPTER] = request.seat
     row[Setting.FORCED] = request.scoring
     row.view(np.uint32)[[Setting.KEY_HIGH, Setting.KEY_LOW]] = divmod(request.key, 1 << 32)
     return row

@@ -1,9 +1,12 @@
 """One sequence, from its submission to its end."""
 
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import TYPE_CHECKING, Literal, Protocol
 
 from fastgen.config import GenArgs
+
+if TYPE_CHECKING:
+    from fastgen._adapters import Adapter
 
 
 class Watcher(Protocol):
@@ -32,6 +35,8 @@ class Request:
     stop_ids: frozenset[int] = frozenset()
     watcher: Watcher | None = None
     salt: bytes | None = b""  # only equal salts share pages, and None shares with nobody
+    adapter: "Adapter | None" = None
+    seat: int = 0  # the adapter's, which the engine gives it
 
     delivered: int = 0
     logprobs: list[float] = field(default_factory=list)

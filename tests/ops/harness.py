@@ -9,6 +9,7 @@ import torch
 from fastgen._backends.reference import ReferenceBackend
 from fastgen._batch import Batch, Feed, State
 from fastgen._model_args import ModelArgs
+from fastgen._quantized.packed import Packed
 from fastgen._ranks import Ranks
 from fastgen.model import _rope_angles
 
@@ -48,12 +49,12 @@ def assert_close(found, wanted, dtype):
 
 def matrix(ops, values, gated=False):
     """Written in uneven blocks, as the loader may."""
-    made = ops.new_matrix(*values.shape, gated)
-    first = 0
-    for half in values.chunk(1 + gated):
-        for block in half.split(21):
-            ops.write_rows(made, first, block)
-            first += len(block)
+    like = values if isinstance(values, Packed) else None
+    made = ops.new_matrix(len(values), like.cols if like else values.shape[1], gated, like)
+    half = len(values) // (1 + gated)
+    for start in range(0, len(values), half):
+        for first in range(start, start + half, 21):
+            ops.write_rows(made, first, values[first : min(first + 21, start + half)])
     return made
 
 
@@ -85,7 +86,8 @@ class Layer:
         counts = [-(-length // ops.page_size) for length in lengths]
         if cache is None:
             shape = ops.cache_shape(sum(counts) + 2, kv_heads, head_dim)
-            cache = torch.full(shape, torch.nan, dtype=ops.cache_dtype, device=ops.device)
+            nan = -1 if ops.cache_dtype == torch.int8 else torch.nan  # all bits set is a NaN scale
+            cache = torch.full(shape, nan, dtype=ops.cache_dtype, device=ops.device)
         order = torch.randperm(sum(counts), generator=torch.Generator().manual_seed(0))
         self.cache, pages = cache, len(pages_of(ops, cache)) - 1 - order
         self.state.page_table[:-1] = int(pages[0])  # what an earlier holder of the slot left

@@ -48,6 +48,19 @@ def test_prompts_decoding_and_mixed_steps(
         assert_close(found, expected, ops.cache_dtype)
 
 
+@pytest.mark.parametrize(("heads", "kv_heads", "head_dim", "dtype"), SHAPES[:5], ids=str)
+@pytest.mark.parametrize("kind", [*KINDS, "cuda-triton-split"])
+def test_an_int8_cache(backend, kind, heads, kv_heads, head_dim, dtype):
+    ops, shape = backend(kind, dtype), (heads, kv_heads, head_dim)
+    exact, rounded = reference(), reference()
+    ops.cache_dtype = rounded.cache_dtype = torch.int8
+    steps = zip(run(ops, *shape), run(rounded, *shape), run(exact, *shape), strict=True)
+    for found, expected, unrounded in steps:
+        assert_close(found, unrounded, torch.bfloat16)
+        if ops.activation_dtype == torch.float32:  # a code at a tie may round the other way
+            assert_close(found, expected, torch.float16)
+
+
 @pytest.mark.parametrize("kind", ATTENTIONS)
 def test_a_short_chunk_after_a_long_prefix(backend, kind):
     def run(ops):

@@ -3,21 +3,23 @@
 import math
 import mmap
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from fastgen import _host
-from fastgen._backends.base import Attend, Backend, Graph, Matrix
+from fastgen._backends.base import Attend, Backend, Graph, LowRank, Matrix
+from fastgen._backends.cpu import matrices
 from fastgen._backends.cpu.exchange import SLOT_SIZE, Exchange
 from fastgen._backends.cpu.graph import HostCall, LaunchGraph, OnlyViews
 from fastgen._backends.cpu.library import Launch, Pool
-from fastgen._batch import Batch
+from fastgen._backends.cpu.matrices import DTYPES, LANES, round_up
+from fastgen._batch import Batch, Setting, State
+from fastgen._quantized.packed import Packed
 from fastgen._ranks import Ranks
 
-DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
-LANES = 16
 ARENA_BYTES = 256 << 20
 
 
@@ -57,29 +59,41 @@ class CpuBackend(Backend):
         count = math.prod(shape)
         if count == 0:
             return torch.zeros(shape, dtype=dtype)
-        size = _round_up(count * dtype.itemsize, 128)
+        size = round_up(count * dtype.itemsize, 128)
         if self._arena is None or self._arena_used + size > len(self._arena):
             self._arena = _host.map_memory(max(size, ARENA_BYTES), huge_pages=True)
             self._arena_used = 0
         offset, self._arena_used = self._arena_used, self._arena_used + size
         return torch.frombuffer(self._arena, dtype=dtype, count=count, offset=offset).view(shape)
 
-    def new_matrix(self, rows: int, cols: int, gated: bool = False) -> Matrix:
-        padded = _round_up(cols, LANES)
-        if len(self._staged) < self.step_tokens * padded:
-            self._staged = self.zeros((self.step_tokens * padded,), torch.float32)
-        panels = _round_up(rows, 2 * LANES) // LANES
-        return Matrix(self.zeros((panels, padded * LANES), self.dtype), rows, cols, gated)
+    def new_matrix(
+        self, rows: int, cols: int, gated: bool = False, like: Packed | None = None
+    ) -> Matrix:
+        panels, padded = round_up(rows, 2 * LANES) // LANES, round_up(cols, LANES)
+        if like is None:
+            self._make_room(padded)
+            return Matrix(self.zeros((panels, padded * LANES), self.dtype), rows, cols, gated)
+        tensors = [self.zeros((panels, t.shape[1] * LANES), t.dtype) for t in matrices.units(like)]
+        order = None if like.order is None else like.order.clone()
+        data = replace(like.with_tensors(tensors), order=order)
+        self._make_room(matrices.rounded_floats(data))
+        return Matrix(data, rows, cols, gated)
 
-    def write_rows(self, matrix: Matrix, first: int, block: Tensor) -> None:
-        block = block.to(self.dtype)
-        block = block if block.stride(1) == 1 else block.contiguous()
+    def write_rows(self, matrix: Matrix, first: int, block: Tensor | Packed) -> None:
         half, first = divmod(first, matrix.rows // 2) if matrix.gated else (0, first)
-        shape = (first, len(block), matrix.cols, block.stride(0), 1 + matrix.gated)
-        self._launch("pack", matrix.data[half:], block, DTYPES[self.dtype], *shape)
+        parts = matrices.units(block) if isinstance(block, Packed) else [block.to(self.dtype)]
+        for panels, part in zip(matrix.tensors, parts, strict=True):
+            part = part if part.stride(1) == 1 else part.contiguous()
+            shape = (first, *part.shape, part.stride(0), panels.shape[1] * (1 + matrix.gated))
+            self._launch("pack", panels[half:], part, DTYPES[part.dtype], *shape)
+
+    def place_low_rank(self, weights: LowRank) -> LowRank:
+        self._make_room(weights.down.shape[1])
+        return matrices.low_rank_panels(weights)
 
     def cache_shape(self, pages: int, kv_heads: int, head_dim: int) -> tuple[int, ...]:
-        return pages, kv_heads, 2, LANES * _round_up(head_dim, LANES)
+        scale_bytes = 4 * (self.cache_dtype == torch.int8)
+        return pages, kv_heads, 2, LANES * (round_up(head_dim, LANES) + scale_bytes)
 
     def copy_pages(self, cache: Tensor, pairs: list[tuple[int, int]]) -> None:
         pages = cache.numpy()  # torch would wake its own threads, to spin beside the pool's
@@ -102,9 +116,12 @@ class CpuBackend(Backend):
         self._collective("join_parts", out, x, partial(super().all_gather, out, x))
 
     def embed(self, out: Tensor, table: Matrix, first_id: int, batch: Batch) -> None:
-        tensors = (out, table.data, batch.state.history, batch.token_slots, batch.positions)
+        tensors = (batch.state.history, batch.token_slots, batch.positions)
         sizes = (*out.shape, first_id, table.rows, batch.state.stride)
-        self._launch("embed", *tensors, DTYPES[self.dtype], *sizes)
+        if isinstance(data := table.data, Packed):
+            self._launch("embed", out, data.codes, data.scales, *tensors, 0, *sizes)
+        else:
+            self._launch("embed", out, data, 0, *tensors, DTYPES[self.dtype], *sizes)
 
     def add_norm(
         self,
@@ -117,13 +134,30 @@ class CpuBackend(Backend):
     ) -> None:
         self._launch("add_norm", out, residual, delta, weight, *out.shape, accumulate, float(eps))
 
-    def linear(self, out: Tensor, x: Tensor, weight: Matrix) -> None:
+    def linear(self, out: Tensor, x: Tensor, weight: Matrix, addend: Tensor | None = None) -> None:
         rows, inputs = x.shape
+        product = (out, _or_null(addend), rows, out.shape[1], out.stride(0), weight.gated)
+        if isinstance(data := weight.data, Packed):
+            scheme, groups = matrices.SCHEMES[data.scheme], matrices.groups_of(data)
+            order, zeros = _or_null(data.order), _or_null(data.zeros)
+            self._launch("round_inputs", self._staged, x, order, scheme, rows, inputs, groups)
+            tensors = (self._staged, data.codes, data.scales, zeros)
+            self._launch("quantized_linear", *product, *tensors, scheme, groups)
+            return
         if rows > 1 or inputs % LANES:  # one whole row is staged as it stands
             self._launch("stage", self._staged, x, rows, inputs)
             x = self._staged
-        sizes = (rows, inputs, out.shape[1], out.stride(0), weight.gated)
-        self._launch("linear", out, x, weight.data, DTYPES[self.dtype], *sizes)
+        self._launch("linear", *product, x, data, DTYPES[self.dtype], inputs)
+
+    def low_rank(
+        self, out: Tensor, x: Tensor, weights: LowRank, state: State, slots: Tensor
+    ) -> None:
+        rank, parts = weights.up.shape[2], len(weights.sizes)
+        rows = (state.table[:, Setting.ADAPTER], slots, DTYPES[self.dtype], len(x))
+        down = (x.shape[1], state.stride, 1, parts * rank, 0, 0)
+        up = (rank, state.stride, parts, *weights.sizes, *[0] * (3 - parts))
+        self._launch("low_rank", self._staged, x, weights.down, *rows, *down)
+        self._launch("low_rank", out, self._staged, weights.up, *rows, *up)
 
     def rope_cache(
         self, qkv: Tensor, cache: Tensor, kv_heads: int, angles: Tensor, batch: Batch
@@ -159,6 +193,11 @@ class CpuBackend(Backend):
             "sample", results, logits, *layout, *logits.shape, logits.stride(0), state.stride
         )
 
+    def _make_room(self, row_floats: int) -> None:
+        """For what one launch hands to the next, within an op."""
+        if len(self._staged) < self.step_tokens * row_floats:
+            self._staged = self.zeros((self.step_tokens * row_floats,), torch.float32)
+
     def _launch(self, name: str, *args: Tensor | int | float) -> None:
         if self._recording is None:
             self._pool.run(self._pool.encode([(name, args)]))
@@ -186,5 +225,5 @@ def _sum_in_rank_order(ranks: Ranks, x: Tensor) -> None:
         x += part
 
 
-def _round_up(count: int, multiple: int) -> int:
-    return -(-count // multiple) * multiple
+def _or_null(tensor: Tensor | None) -> Tensor | int:
+    return 0 if tensor is None else tensor

@@ -61,7 +61,7 @@ class CudaBackend(ReferenceBackend):
         return self._graphs.capture(step)
 
     def embed(self, out: Tensor, table: Matrix, first_id: int, batch: Batch) -> None:
-        if "embed" in self.failed or table.rows == 0:
+        if "embed" in self.failed or table.rows == 0 or not isinstance(table.data, Tensor):
             return super().embed(out, table, first_id, batch)
         return rowwise.embed(out, table.data, first_id, batch)
 
@@ -77,8 +77,10 @@ class CudaBackend(ReferenceBackend):
         op = super().add_norm if "add_norm" in self.failed else rowwise.add_norm
         op(out, residual, delta, weight, eps, accumulate)
 
-    def linear(self, out: Tensor, x: Tensor, weight: Matrix) -> None:
-        if ("swiglu" if weight.gated else "linear") in self.failed or weight.rows == 0:
+    def linear(self, out: Tensor, x: Tensor, weight: Matrix, addend: Tensor | None = None) -> None:
+        if addend is not None or not isinstance(weight.data, Tensor):
+            super().linear(out, x, weight, addend)
+        elif ("swiglu" if weight.gated else "linear") in self.failed or weight.rows == 0:
             super().linear(out, x, weight)
         elif weight.gated:
             both = self._workspace.take((len(x), weight.rows), x.dtype)

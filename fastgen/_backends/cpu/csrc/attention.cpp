@@ -37,8 +37,10 @@ void score(float* scores, i64 stride, const float* queries, const HeadCache<T>& 
         [&](int n) { return load(keys[n / PARTS] + d * LANES + n % PARTS * WIDTH); });
   }
   UNROLL for (int m = 0; m < ROWS; m++) {
-    UNROLL for (int n = 0; n < REGS; n++)
-        store(scores + m * stride + page * LANES + n * WIDTH, sums[m][n]);
+    UNROLL for (int n = 0; n < REGS; n++) {
+      if (cache.SCALED) sums[m][n] *= load(cache.scales(keys[n / PARTS]) + n % PARTS * WIDTH);
+      store(scores + m * stride + page * LANES + n * WIDTH, sums[m][n]);
+    }
   }
 }
 
@@ -103,6 +105,10 @@ void attend(const Attention& a, i64 sequence, i64 kv_head, i64 first_row) {
     score<T, ROWS, WIDE>(scores, stride, queries, cache, page, pages - 1);
   float totals[ROWS];
   for (int m = 0; m < ROWS; m++) totals[m] = soften(scores + m * stride, lengths[m], pages * LANES);
+  for (i64 j = 0; cache.SCALED && j < length; j += WIDTH) {  // the values' scales join the weights
+    const Vec scales = load(cache.scales(cache.values(j / LANES)) + j % LANES);
+    for (float* row = scores + j; row < queries; row += stride) store(row, load(row) * scales);
+  }
   i64 d = 0;
   for (; d + WIDE * LANES <= padded; d += WIDE * LANES)
     mix<T, ROWS, WIDE>(mixed, scores, stride, cache, length, d);
@@ -125,7 +131,7 @@ OP(attention, Attention) {
   std::vector<i64> starts(a.sequences + 1);
   for (i64 s = 0; s < a.sequences; s++)
     starts[s + 1] = starts[s] + a.kv_heads * ceil_div(rows_of(s), height);
-  with_dtype(a.dtype, [&](auto* type) {
+  with_any_dtype(a.dtype, [&](auto* type) {
     using T = std::remove_pointer_t<decltype(type)>;
     worker.share(starts.back(), 1, [&](i64 task, i64) {
       i64 s = std::upper_bound(starts.begin(), starts.end(), task) - starts.begin() - 1;

@@ -5,15 +5,29 @@
 struct Embed {
   float* out;  // [tokens, dim]
   const void* panels;
+  const Half* scales;  // null, unless the table is int8
   const i32 *history, *slots, *positions;
   i64 dtype, tokens, dim, first_id, ids, state_stride;
 };
+
+static void widen_row(float* out, const Embed& a, i64 id) {
+  constexpr i64 GROUP = 64;  // the layout is in quantized.cpp
+  const i64 groups = ceil_div(a.dim, GROUP), lane = id % LANES;
+  const i8* codes = (const i8*)a.panels + id / LANES * groups * GROUP * LANES + 2 * lane;
+  for (i64 g = 0; g < groups; g++) {
+    const float scale = load(a.scales + (id / LANES * groups + g) * LANES + lane, 1)[0];
+    for (i64 k = g * GROUP; k < std::min(a.dim, (g + 1) * GROUP); k++) {
+      out[k] = scale * codes[k / 2 * 2 * LANES + k % 2];
+    }
+  }
+}
 
 template <class T>
 static void embed_token(const Embed& a, i64 token) {
   float* out = a.out + token * a.dim;
   i64 id = a.history[a.slots[token] * a.state_stride + a.positions[token]] - a.first_id;
   if (id < 0 || id >= a.ids) return (void)std::fill_n(out, a.dim, 0.f);  // another rank has it
+  if (a.scales) return widen_row(out, a, id);
   const T* panel = (const T*)a.panels + id / LANES * round_up(a.dim, LANES) * LANES;
   for (i64 k = 0; k < a.dim; k += WIDTH) {
     T values[WIDTH];

@@ -1,21 +1,13 @@
 // out = x W^T, or silu(x Gate^T) * (x Up^T). Each output is one chain of multiply-adds over the
 // inputs in order, so no choice of tile, block or thread can change its bits.
 #include "panels.h"
-#include "team.h"
+#include "product.h"
 
 namespace {
 
 constexpr int TILE_ROWS = std::min(12, ACCUMULATORS / PARTS);
-constexpr int COLUMNS = 4 * LANES;  // of one task
 constexpr i64 BLOCK_INPUTS = 512;   // a tile's inputs stay in L1, and a task's weights in L2
 constexpr i64 BLOCK_ROWS = 256;
-
-// Rows are dealt into tiles of nearly equal height, since a short tile wastes the weights it loads.
-struct Tiling {
-  i64 rows, count;
-  explicit Tiling(i64 rows) : rows(rows), count(ceil_div(rows, TILE_ROWS)) {}
-  i64 start(i64 tile) const { return rows * tile / count; }
-};
 
 template <class T>
 struct Tile {
@@ -84,7 +76,7 @@ struct Stage {
 
 // Interleaves the rows of each tile, so that `multiply` reads them as one stream.
 OP(stage, Stage) {
-  const Tiling tiling(a.rows);
+  const Tiling tiling(a.rows, TILE_ROWS);
   const i64 padded = round_up(a.inputs, LANES);
   worker.share_rows(tiling.count, TILE_ROWS * padded, [&](i64 tile) {
     i64 first = tiling.start(tile), height = tiling.start(tile + 1) - first;
@@ -99,31 +91,16 @@ OP(stage, Stage) {
 }
 
 struct Linear {
-  float* out;  // [rows, outputs], `out_stride` from row to row
+  Product product;
   const float* staged;
   const void* panels;
-  i64 dtype, rows, inputs, outputs, out_stride, gated;
+  i64 dtype, inputs;
 };
-
-static void finish_row(const Linear& a, const float* sums, i64 row, i64 panel, int panels) {
-  i64 column = a.gated ? panel / 2 * LANES : panel * LANES;
-  float* out = a.out + row * a.out_stride + column;
-  for (int i = 0; i < (a.gated ? panels / 2 : panels) * LANES; i += WIDTH) {
-    Vec value;
-    if (a.gated) {
-      const float* gate = sums + i / LANES * LANES + i;
-      value = load(gate) / (1 + exp(-load(gate))) * load(gate + LANES);
-    } else {
-      value = load(sums + i);
-    }
-    store(out + i, value, a.outputs - column - i);
-  }
-}
 
 // Two or four panels, for the tiles from `begin` to `end`.
 template <class T>
 static void run_task(const Linear& a, i64 panel, int panels, i64 begin, i64 end) {
-  const Tiling tiling(a.rows);
+  const Tiling tiling(a.product.rows, TILE_ROWS);
   const i64 padded = round_up(a.inputs, LANES), panel_size = padded * LANES;
   const i64 first_row = tiling.start(begin), rows = tiling.start(end) - first_row;
   const i64 block = round_up(ceil_div(padded, ceil_div(padded, BLOCK_INPUTS)), LANES);
@@ -149,20 +126,16 @@ static void run_task(const Linear& a, i64 panel, int panels, i64 begin, i64 end)
       row += height;
     }
   }
-  for (i64 m = 0; m < rows; m++) finish_row(a, sums + m * COLUMNS, first_row + m, panel, panels);
+  for (i64 m = 0; m < rows; m++) a.product.finish(sums + m * COLUMNS, first_row + m, panel, panels);
 }
 
 OP(linear, Linear) {
-  const i64 tiles = Tiling(a.rows).count, blocks = ceil_div(a.rows, BLOCK_ROWS);
-  const i64 pairs = ceil_div(a.outputs, a.gated ? LANES : 2 * LANES);
+  const i64 tiles = ceil_div(a.product.rows, TILE_ROWS);
+  const i64 blocks = ceil_div(a.product.rows, BLOCK_ROWS);
   with_dtype(a.dtype, [&](auto* type) {
     using T = std::remove_pointer_t<decltype(type)>;
-    worker.share(blocks * pairs, 2, [&](i64 task, i64 end) {
-      while (task < end) {
-        i64 block = task / pairs, pair = task % pairs, count = std::min(end - task, pairs - pair);
-        run_task<T>(a, 2 * pair, 2 * count, tiles * block / blocks, tiles * (block + 1) / blocks);
-        task += count;
-      }
+    a.product.share(worker, blocks, [&](i64 block, i64 panel, int panels) {
+      run_task<T>(a, panel, panels, tiles * block / blocks, tiles * (block + 1) / blocks);
     });
   });
 }

@@ -6,13 +6,13 @@ struct Pack {
   void* panels;
   const void* block;  // [rows, inputs], `stride` elements from row to row
   i64 dtype, first_row, rows, inputs, stride;
-  i64 panel_step;  // 2 in a gated matrix, else 1
+  i64 panel_stride;  // two panels in a gated matrix, else one
 };
 
 template <class T>
 static void pack_panel(const Pack& a, i64 panel) {
   constexpr int UNIT = std::is_same_v<T, BFloat> ? 2 : 1;
-  T* to = (T*)a.panels + panel * a.panel_step * round_up(a.inputs, LANES) * LANES;
+  T* to = (T*)a.panels + panel * a.panel_stride;
   i64 begin = std::max(panel * LANES, a.first_row);
   i64 end = std::min(panel * LANES + LANES, a.first_row + a.rows);
   for (i64 start = 0; start < a.inputs; start += 256) {  // a piece that stays in the L1 cache
@@ -29,7 +29,7 @@ static void pack_panel(const Pack& a, i64 panel) {
 
 OP(pack, Pack) {
   i64 first = a.first_row / LANES, count = ceil_div(a.first_row + a.rows, LANES) - first;
-  with_dtype(a.dtype, [&](auto* type) {
+  with_any_dtype(a.dtype, [&](auto* type) {
     using T = std::remove_pointer_t<decltype(type)>;
     worker.share_rows(count, LANES * a.inputs, [&](i64 i) { pack_panel<T>(a, first + i); });
   });

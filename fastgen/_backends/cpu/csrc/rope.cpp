@@ -20,6 +20,10 @@ static void rotate(float* x, const float* angles, i64 half) {
   }
 }
 
+static float int8_scale(const float* x, i64 n) {
+  return std::max(maximum(n, [&](i64 i) { return magnitude(load(x + i, n - i)); }), 1e-30f) / 127;
+}
+
 template <class T>
 static void rope_token(const RopeCache& a, i64 token) {
   const i64 dim = a.head_dim, position = a.positions[token];
@@ -33,17 +37,22 @@ static void rope_token(const RopeCache& a, i64 token) {
                        dim);
     const float *key = qkv + (a.heads + head) * dim, *value = key + a.kv_heads * dim;
     T *keys = cache.keys(page) + lane, *values = cache.values(page) + lane * cache.padded;
+    float key_gain = 1, value_gain = 1;
+    if constexpr (HeadCache<T>::SCALED) {
+      key_gain = 1 / (cache.scales(cache.keys(page))[lane] = int8_scale(key, dim));
+      value_gain = 1 / (cache.scales(cache.values(page))[lane] = int8_scale(value, dim));
+    }
     for (i64 d = 0; d < cache.padded; d += WIDTH) {
       T narrow[WIDTH];
-      store(narrow, load(key + d, dim - d));
+      store(narrow, load(key + d, dim - d) * key_gain);
       for (int i = 0; i < WIDTH; i++) keys[(d + i) * LANES] = narrow[i];
-      store(values + d, load(value + d, dim - d));
+      store(values + d, load(value + d, dim - d) * value_gain);
     }
   }
 }
 
 OP(rope_cache, RopeCache) {
-  with_dtype(a.dtype, [&](auto* type) {
+  with_any_dtype(a.dtype, [&](auto* type) {
     using T = std::remove_pointer_t<decltype(type)>;
     // A page's worth at a time: neighbouring tokens write to the same cache lines.
     worker.share(a.tokens, LANES, [&](i64 begin, i64 end) {

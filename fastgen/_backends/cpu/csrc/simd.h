@@ -29,6 +29,7 @@ constexpr int WIDTH = 4, ACCUMULATORS = 12;
 constexpr int LANES = 16;             // columns in a weight panel, and tokens in a cache page
 constexpr int PARTS = LANES / WIDTH;  // registers that hold them
 
+using i8 = int8_t;
 using i32 = int32_t;
 using i64 = int64_t;
 using u16 = uint16_t;
@@ -67,6 +68,13 @@ INLINE void with_dtype(i64 dtype, F f) {
   else f((BFloat*)nullptr);
 }
 
+// The same where int8 is possible too.
+template <class F>
+INLINE void with_any_dtype(i64 dtype, F f) {
+  if (dtype == 3) f((i8*)nullptr);
+  else with_dtype(dtype, f);
+}
+
 // Calls f with n, which lies in 1..MAX, as a compile-time constant.
 template <int MAX, class F>
 INLINE void with_constant(int n, F f) {
@@ -81,6 +89,7 @@ constexpr int groups_beside(int rows) {
 }
 
 INLINE Vec splat(float x) { return x - Vec{}; }
+INLINE Vec magnitude(Vec x) { return (Vec)((Bits)x & 0x7fffffff); }
 INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }  // b, where either is NaN
 INLINE Vec smaller(Vec a, Vec b) { return a < b ? a : b; }
 
@@ -138,6 +147,23 @@ INLINE Vec load(const Half* p) {
 #endif
 }
 
+INLINE Vec load(const i8* p) {
+#if defined(ISA_avx512)
+  return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(read<__m128i>(p)));
+#elif defined(ISA_avx2)
+  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)p)));
+#else
+  return Vec{(float)p[0], (float)p[1], (float)p[2], (float)p[3]};
+#endif
+}
+
+// The low bits of x + ROUNDER are the integer nearest to x, if that is below 2^22.
+constexpr float ROUNDER = 0x1.8p23f;
+
+INLINE void store(i8* p, Vec x) {
+  Ints rounded = (Ints)(x + ROUNDER);
+  UNROLL for (int i = 0; i < WIDTH; i++) p[i] = rounded[i];
+}
 INLINE void store(float* p, Vec x) { write(p, x); }
 INLINE void store(BFloat* p, Vec x) {
   Bits bits = (Bits)x;
@@ -211,7 +237,7 @@ INLINE float maximum(i64 n, F term) {
 // Within 2e-7 of e^x. Exactly 0 below -80, so that no product with it is subnormal and slow.
 INLINE Vec exp(Vec x) {
   Vec safe = smaller(splat(88), larger(splat(-80), x));
-  Vec shifted = mul_add(safe, splat(1.44269504f), splat(0x1.8p23f)), n = shifted - 0x1.8p23f;
+  Vec shifted = mul_add(safe, splat(1.44269504f), splat(ROUNDER)), n = shifted - ROUNDER;
   Vec r = mul_add(n, splat(2.12194440e-4f), mul_add(n, splat(-0.693359375f), safe));
   Vec series = splat(1.f / 720);
   for (float c : {1.f / 120, 1.f / 24, 1.f / 6, .5f, 1.f, 1.f})

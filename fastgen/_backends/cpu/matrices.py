@@ -1,0 +1,43 @@
+"""Weights in the layouts that the kernels read: panels of 16 outputs."""
+
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastgen._backends.base import LowRank
+from fastgen._quantized.packed import GROUP, Packed
+
+LANES = 16
+DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int8: 3}
+SCHEMES = {"int8": 0, "int4": 1, "nf4": 2}
+
+
+def round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
+
+
+def units(block: Packed) -> list[Tensor]:
+    """Its tensors, viewed so that an element is what a panel keeps together of one output."""
+    unit = torch.float16 if block.scheme == "int8" else torch.float32
+    zeros = [] if block.zeros is None else [block.zeros.view(torch.int8)]
+    return [block.codes.contiguous().view(unit), block.scales, *zeros]
+
+
+def groups_of(weights: Packed) -> int:
+    """In each row of a matrix that is in panels."""
+    return weights.scales.shape[1] // LANES
+
+
+def rounded_floats(weights: Packed) -> int:
+    """The room that a row of inputs takes once it is rounded: `Inputs` in quantized.cpp."""
+    return groups_of(weights) * (GROUP[weights.scheme] // 2 + 2)
+
+
+def low_rank_panels(weights: LowRank) -> LowRank:
+    def panels(rows: Tensor) -> Tensor:
+        return F.pad(rows, (0, 0, 0, -rows.shape[1] % LANES)).unflatten(1, (-1, LANES)).mT
+
+    up = torch.cat([panels(part) for part in weights.up.split(weights.sizes, dim=1)], dim=1)
+    return replace(weights, down=panels(weights.down).contiguous(), up=up.contiguous())

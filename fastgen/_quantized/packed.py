@@ -1,0 +1,101 @@
+"""The layout that every quantized checkpoint is read into, and that defines the values."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+# Neighbouring weights of a row that share a scale.
+GROUP = {"int8": 64, "int4": 32, "nf4": 64}
+BITS = {"int8": 8 + 16 / 64, "int4": 4 + 24 / 32, "nf4": 4 + 32 / 64}  # for a weight, in memory
+ZERO_STEPS = 8  # an int4 zero point counts eighths of a code
+# The NormalFloat levels of QLoRA (Dettmers et al., 2023).
+NF4_LEVELS = (
+    -1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453,
+    -0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0,
+    0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224,
+    0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Packed:
+    """Rows of a quantized matrix with `cols` inputs. Each row holds `width` codes, in whole groups.
+
+    | scheme | codes                  | scales  | a weight                            |
+    | int8   | int8 [rows, width]     | float16 | scale * code                        |
+    | int4   | uint8 [rows, width/2]  | float16 | scale * (code - zero / ZERO_STEPS)  |
+    | nf4    | uint8 [rows, width/2]  | float32 | scale * NF4_LEVELS[code]            |
+
+    A byte's low nibble comes first. Code i belongs to input `order[i]`, or with no order to input
+    i. A code whose input is -1, or is past `cols`, is padding and may hold anything.
+    """
+
+    scheme: str
+    cols: int
+    codes: Tensor
+    scales: Tensor  # [rows, groups]
+    zeros: Tensor | None = None  # uint8 [rows, groups], in int4 alone
+    order: Tensor | None = None  # int32 [width]
+
+    def __len__(self) -> int:
+        return len(self.codes)
+
+    @property
+    def width(self) -> int:
+        return self.scales.shape[1] * GROUP[self.scheme]
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        """Those that have a row for each row of the matrix."""
+        return [self.codes, self.scales, *([] if self.zeros is None else [self.zeros])]
+
+    def with_tensors(self, tensors: list[Tensor]) -> "Packed":
+        codes, scales, *zeros = tensors
+        return replace(self, codes=codes, scales=scales, zeros=zeros[0] if zeros else None)
+
+    def __getitem__(self, rows: slice | Tensor) -> "Packed":
+        return self.with_tensors([tensor[rows] for tensor in self.tensors])
+
+    def narrow(self, cols: range) -> "Packed":
+        """Some inputs of a matrix that has no `order`. A group that is cut keeps all its codes."""
+        assert self.order is None
+        group, whole = GROUP[self.scheme], whole_groups(cols, self.scheme)
+        groups = slice(whole.start // group, whole.stop // group)
+        parts = [t.unflatten(1, (self.width // group, -1))[:, groups] for t in self.tensors]
+        inputs = torch.arange(whole.start, whole.stop, dtype=torch.int32) - cols.start
+        order = inputs.where((inputs >= 0) & (inputs < len(cols)), -1)
+        narrowed = self.with_tensors([part.flatten(1) for part in parts])
+        return replace(narrowed, cols=len(cols), order=order if cols.start % group else None)
+
+    def dequantize(self) -> Tensor:
+        """float32 [rows, cols]."""
+        codes = self.codes if self.scheme == "int8" else split_nibbles(self.codes)
+        codes = codes.unflatten(1, (-1, GROUP[self.scheme]))
+        if self.scheme == "nf4":
+            levels = self.scales.new_tensor(NF4_LEVELS)[codes.int()]
+        else:
+            levels = codes.float()
+        if self.zeros is not None:
+            levels -= self.zeros[..., None] / ZERO_STEPS
+        values = (levels * self.scales[..., None]).flatten(1)
+        if self.order is None:
+            return values[:, : self.cols]
+        spread = values.new_zeros(len(self), self.cols + 1)  # padding lands in the last column
+        spread[:, self.order] = values
+        return spread[:, :-1]
+
+
+def whole_groups(cols: range, scheme: str) -> range:
+    """The inputs of the groups that `cols` touches."""
+    group = GROUP[scheme]
+    return range(cols.start // group * group, -(-cols.stop // group) * group)
+
+
+def split_nibbles(codes: Tensor) -> Tensor:
+    return torch.stack([codes & 15, codes >> 4], dim=-1).flatten(-2)
+
+
+def join_nibbles(codes: Tensor) -> Tensor:
+    pairs = codes.contiguous().view(torch.int16)
+    return (pairs | pairs >> 4).to(torch.uint8)

@@ -1,0 +1,118 @@
+"""Quantized products against dense ones with the dequantized weights."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from fastgen._batch import Feed
+from fastgen._quantized.packed import GROUP
+from fastgen._quantized.rounding import quantize
+from tests.ops.conftest import KINDS, NATIVE
+from tests.ops.harness import (
+    assert_close,
+    given,
+    guarded,
+    matrix,
+    new_batch,
+    new_state,
+    random,
+)
+
+
+@pytest.fixture(params=GROUP)
+def scheme(request):
+    return request.param
+
+
+def product(ops, x, weights, gated=False, addend=None):
+    outputs = len(weights) // (1 + gated)
+    with guarded(ops, len(x), outputs + 3) as out:
+        addend = None if addend is None else given(ops, addend)
+        ops.linear(out[:, :outputs], given(ops, x), matrix(ops, weights, gated), addend)
+        assert (out[:, outputs:] == 77).all()
+    return out[:, :outputs].cpu().float()
+
+
+def expected(x, weights, gated=False, addend=0):
+    wanted = x @ weights.dequantize().T + addend
+    return F.silu(wanted.chunk(2, 1)[0]) * wanted.chunk(2, 1)[1] if gated else wanted
+
+
+def assert_near(found, wanted, ops, scheme, exact_inputs=False):
+    """The native kernels round int4's inputs to 8 bits, and nf4's levels to 11."""
+    rounding = {"int8": 1e-4, "int4": 0 if exact_inputs else 2e-2, "nf4": 3e-3}[scheme]
+    if ops.name == "cpu" and rounding:
+        torch.testing.assert_close(found, wanted, rtol=0, atol=rounding * float(wanted.abs().max()))
+    else:
+        assert_close(found, wanted, ops.activation_dtype)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs", "gated"),
+    [(1, 256, 64, False), (3, 172, 43, True), (19, 8, 5, False), (70, 320, 100, True)],
+)
+def test_products(backend, kind, scheme, dtype, rows, inputs, outputs, gated):
+    ops = backend(kind, dtype)
+    weights = quantize(random(outputs * (1 + gated), inputs) / inputs**0.5, scheme)
+    x, addend = random(rows, inputs), random(rows, len(weights), seed=1)
+    assert_near(product(ops, x, weights, gated), expected(x, weights, gated), ops, scheme)
+    found = product(ops, x, weights, gated, addend)
+    assert_near(found, expected(x, weights, gated, addend), ops, scheme)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_largest_sums_do_not_overflow(backend, kind, scheme):
+    ops = backend(kind)
+    weights = quantize(torch.tensor([[1.0], [-1.0]]).repeat(8, 128), scheme)
+    x = torch.tensor([[5.0], [-5.0], [0.0]]).repeat(1, 128)
+    assert_near(product(ops, x, weights), expected(x, weights), ops, scheme, exact_inputs=True)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_inputs_that_8_bits_hold(backend, kind, scheme):
+    ops, weights = backend(kind), quantize(random(40, 192), scheme)
+    x = (random(5, 192) * 30).round().clamp(-127, 127)
+    x[:, ::32] = 127
+    assert_near(product(ops, x, weights), expected(x, weights), ops, scheme, exact_inputs=True)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("cols", [range(100), range(64, 200), range(43, 86), range(199, 200)])
+def test_a_slice_may_cut_groups(backend, kind, scheme, cols):
+    ops, whole = backend(kind), quantize(random(24, 200), scheme)
+    part, x = whole.narrow(cols), random(4, len(cols))
+    assert torch.equal(part.dequantize(), whole.dequantize()[:, cols.start : cols.stop])
+    assert_near(product(ops, x, part), expected(x, part), ops, scheme)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_inputs_in_any_order(backend, kind, scheme):
+    ops, plain = backend(kind), quantize(random(24, 128), scheme)
+    order = torch.randperm(128, generator=torch.Generator().manual_seed(0), dtype=torch.int32)
+    x = random(7, 128)
+    found = product(ops, x, replace(plain, order=order))
+    assert_near(found, expected(x[:, order], plain), ops, scheme)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_embedding(backend, kind, dtype):
+    ops, table = backend(kind, dtype), quantize(random(37, 200), "int8")
+    state = new_state(ops, 1, 16)
+    state.history[0, :5] = torch.tensor([10, 46, 9, 47, 27])
+    with guarded(ops, 5, 200) as out:
+        ops.embed(out, matrix(ops, table), 10, new_batch(state, [Feed(0, 0, 5, 0)]))
+    wanted = table.dequantize()[[0, 36, 0, 0, 17]] * torch.tensor([1, 1, 0, 0, 1])[:, None]
+    assert_close(out, wanted, ops.activation_dtype)
+
+
+@pytest.mark.parametrize("kind", NATIVE)
+def test_a_row_has_the_same_bits_in_any_batch(backend, kind, scheme):
+    weights, x = quantize(random(2 * 72, 300), scheme), random(150, 300)
+    whole = product(backend(kind), x, weights, gated=True)
+    alone = backend(kind, threads=1)
+    for first, count in [(0, 1), (149, 1), (3, 5), (60, 13), (10, 65)]:
+        rows = slice(first, first + count)
+        assert torch.equal(product(alone, x[rows], weights, gated=True), whole[rows])

@@ -1,14 +1,88 @@
-"""Answers a file of prompts, and resumes where a killed job stopped."""
+"""Answer a file of prompts, and resume where a killed job stopped."""
 
 import argparse
+import logging
+import re
+import signal
+from typing import Any, NoReturn
 
 from fastgen._cli import flags
+from fastgen._jobs.readers import FORMATS
 from fastgen.errors import ConfigError
+
+log = logging.getLogger("fastgen")
+_PLAIN = (
+    "format",
+    "encoding",
+    "delimiter",
+    "prompt_field",
+    "id_field",
+    "chat",
+    "system",
+    "truncate",
+)
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     flags.add_engine_flags(parser)
+    add = parser.add_argument
+    add("input", metavar="INPUT", help="a file of prompts, or - for standard input")
+    add("-o", "--output", metavar="OUT.jsonl", help="where the answers go")
+    add("--overwrite", action="store_true", help="drop this job's earlier work, and start again")
+    add("--dry-run", action="store_true", help="report rows, tokens and memory; load no weights")
+    add = parser.add_argument_group("rows").add_argument
+    add("--format", choices=FORMATS, help="of the input (default: by its name and content)")
+    add("--encoding", metavar="NAME", help="of the input, such as cp1252 (default: detected)")
+    add("--delimiter", metavar="CHAR", help="between a table's cells (default: detected)")
+    add("--prompt-field", metavar="NAME", help="the field that holds the prompt")
+    add("--id-field", metavar="NAME", help="the field that names a row (default: id)")
+    add("--template", metavar="TEXT", help=r"builds the prompt, such as 'Q: {question}\nA:'")
+    add("--chat", action="store_true", help="send each prompt as a user's message")
+    add("--system", metavar="TEXT", help="a system message, for rows that have none")
+    add("--keep", action="append", metavar="NAME", help="copy this field to the output; repeatable")
+    add("--truncate", choices=("left", "right"), help="cut an overlong prompt at this end")
+    flags.add_sampling_flags(parser)
+    parser._option_string_actions["--seed"].help = "of the whole job (default: 0)"
 
 
 def run(given: argparse.Namespace) -> int:
-    raise ConfigError("this command is not built yet: use `fastgen generate`")
+    if given.output is None and not given.dry_run:
+        raise ConfigError("the answers need a file: add -o OUT.jsonl")
+    from fastgen import batch
+    from fastgen._jobs import launch
+
+    args, engine, reading = flags.gen_args(given), flags.engine_settings(given), _reading(given)
+    if given.dry_run:
+        plan = launch.dry_run(launch.make_job(given.model, given.input, args, engine, **reading))
+        if plan:
+            print(plan.show())
+        return int(bool(plan and plan.errors))
+    previous = signal.signal(signal.SIGTERM, _terminated)
+    try:
+        settings = reading | engine | {"overwrite": given.overwrite}
+        summary = batch.run(given.model, given.input, given.output, args, **settings)
+    except (KeyboardInterrupt, SystemExit):
+        log.info("stopped: run it again%s to resume", " without --overwrite" * given.overwrite)
+        raise
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    for phase in summary.stats.phases:
+        log.info("%s", phase.show())
+    log.info(
+        f"{summary.rows:,} rows, {summary.errors:,} of them bad; {summary.computed:,} new answers "
+        f"and {summary.reused:,} earlier ones are in {given.output}"
+    )
+    return int(summary.errors > 0)
+
+
+def _reading(given: argparse.Namespace) -> dict[str, Any]:
+    template = given.template
+    if template is not None:  # a line break is awkward to type in a shell
+        template = re.sub(r"\\([n\\])", lambda found: found[1].replace("n", "\n"), template)
+    plain = {name: getattr(given, name) for name in _PLAIN}
+    return plain | {"template": template, "keep": given.keep or ()}
+
+
+def _terminated(number: int, frame: object) -> NoReturn:
+    """Unwinds, so that the last results and the manifest are saved."""
+    raise SystemExit(128 + number)

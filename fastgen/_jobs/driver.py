@@ -1,0 +1,139 @@
+"""Hands a worker what is missing, and writes what comes back in the input's order."""
+
+import hashlib
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from fastgen._jobs.job import Report, Result, Task
+from fastgen._jobs.ledger import ERROR, Ledger
+from fastgen._jobs.lines import digest
+from fastgen._jobs.output import Output
+from fastgen._jobs.progress import Progress
+from fastgen._jobs.rows import Row
+from fastgen._jobs.source import WINDOW_ROWS, Window
+
+IDLE_SECONDS = 0.02
+# Saving stalls the engine, so a slow disk is written less often: 2% of the time, within bounds.
+SAVE_SHARE, SOONEST_SAVE, LATEST_SAVE = 0.02, 0.5, 3.0
+MOST_UNWRITTEN = 1 << 16  # rows that may wait behind a slow one, at about 200 bytes each
+
+
+@dataclass(slots=True)
+class _Unwritten:
+    position: int
+    samples: range
+    missing: int = 0
+    error: bytes | None = None  # the digest of the line that stands in for the samples
+
+
+class Driver:
+    """`rows` yields None while a pipe is empty. `step` is a worker's."""
+
+    def __init__(
+        self,
+        rows: Iterator[Row | None],
+        step: Callable[[list[Task]], Report],
+        ledger: Ledger,
+        output: Output,
+        progress: Progress,
+    ) -> None:
+        self._rows, self._step, self._progress = rows, step, progress
+        self._ledger, self._output = ledger, output
+        self._unwritten: deque[_Unwritten] = deque()
+        self._running: dict[int, tuple[Row, _Unwritten]] = {}
+        self._ended = False
+        self._done = self._earlier = 0.0  # in rows, of which a sample is a part
+        self.rows = self.errors = self.computed = self.reused = self.tokens = 0
+        self.first_error: tuple[int, str] | None = None
+        self.fingerprint = hashlib.sha256()
+
+    def run(self) -> None:
+        hungry, due = True, 0.0
+        while not self._ended or self._running:
+            rows = self.rows
+            report = self._step(self._read() if hungry and not self._ended else [])
+            hungry, self.tokens = report.hungry, report.tokens
+            for result in report.results:
+                self._take(result)
+            if (now := time.monotonic()) >= due or (self._backed_up and not self._running):
+                self._save()
+                pause = min(max((time.monotonic() - now) / SAVE_SHARE, SOONEST_SAVE), LATEST_SAVE)
+                self._progress.show(self._done, self._earlier, self.tokens)
+                due = time.monotonic() + pause
+            elif not (self._running or self._ended or self.rows > rows):
+                time.sleep(IDLE_SECONDS)
+        self._save()
+        self._output.sync(last=True)
+
+    @property
+    def _backed_up(self) -> bool:
+        return len(self._unwritten) >= MOST_UNWRITTEN
+
+    def _read(self) -> list[Task]:
+        window, stop = Window(), self.rows + 4 * WINDOW_ROWS
+        while not (window.full or self._backed_up or self.rows == stop):
+            try:
+                row = next(self._rows)
+            except StopIteration:
+                self._ended, self._progress.total = True, self.rows
+                break
+            if row is None:
+                break
+            if task := self._admit(row):
+                window.add(task)
+        return window.grouped()
+
+    def _admit(self, row: Row) -> Task | None:
+        """The part of the row's task that no earlier run has done."""
+        self.rows += 1
+        self.fingerprint.update(row.digest)
+        task = row.task
+        samples = range(task.samples[0], task.samples[-1] + 1) if task else range(0)
+        self._unwritten.append(entry := _Unwritten(row.position, samples))
+        if task is None:
+            self._fail(row, entry)
+        else:
+            finished = self._ledger.finished(row.position)
+            task.samples = [sample for sample in samples if sample not in finished]
+            entry.missing = len(task.samples)
+            self.reused += len(samples) - entry.missing
+        free = 1 - entry.missing / len(samples) if samples else 1
+        self._done, self._earlier = self._done + free, self._earlier + free
+        if not entry.missing:
+            return None
+        self._running[row.position] = row, entry
+        return task
+
+    def _take(self, result: Result) -> None:
+        row, entry = self._running[result.position]
+        if result.error is None:
+            self._ledger.add(row.position, result.sample, row.digest, result.line)
+            self.computed += 1
+        elif row.error is None:
+            row.error = result.error
+            self._fail(row, entry)
+        self._done += 1 / len(entry.samples)
+        entry.missing -= 1
+        if not entry.missing:
+            del self._running[row.position]
+
+    def _fail(self, row: Row, entry: _Unwritten) -> None:
+        self._ledger.add(row.position, ERROR, b"", line := row.error_line())
+        entry.error = digest(line)
+        self.errors += 1
+        if self.first_error is None or row.position < self.first_error[0]:
+            self.first_error = row.position, f"{row.where}: {row.error}"
+
+    def _save(self) -> None:
+        ledger, unwritten = self._ledger, self._unwritten
+        ledger.commit()
+        while unwritten and not unwritten[0].missing:
+            entry = unwritten.popleft()
+            if entry.error is not None:
+                self._output.write(ledger.error_line(entry.position, entry.error))
+            else:
+                for line in ledger.lines(entry.position, entry.samples):
+                    self._output.write(line)
+        self._output.sync()

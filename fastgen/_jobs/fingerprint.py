@@ -1,0 +1,88 @@
+"""All that decides a job's results but its rows, in a form that no path or date changes."""
+
+import hashlib
+import json
+import os
+import re
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from fastgen._jobs.encoder import checked
+from fastgen._jobs.job import Job
+from fastgen._options import Options
+from fastgen._text.load import find_tokenizer
+from fastgen.config import GenArgs
+from fastgen.errors import CheckpointError
+
+# These change no result. Any other engine setting counts, also one that is added later.
+HARMLESS = {"device", "threads", "max_batch", "kv_cache_tokens", "prefix_cache", "speculate"}
+HARMLESS |= {"weight_budget"}
+_BY_CONTENT = {"tokenizer_path", "lora"}
+_SHAPING = ("prompt_field", "id_field", "template", "chat", "system", "keep", "truncate")
+_TOKENIZER = r"(tokenizer_config|special_tokens_map|added_tokens)\.json|.*\.jinja"
+# By kind and not by name. People also keep logs and results in a model's folder.
+_WEIGHTS = r".*\.(safetensors|bin|pth?)|.*(config|params|index|quant|fastgen).*(?<!manifest)\.json"
+_WHOLE_BYTES, _BLOCK_BYTES, _FEWEST_BLOCKS, _BYTES_PER_BLOCK = 32 << 20, 4096, 512, 16 << 20
+
+
+def of_model(job: Job, folder: Path) -> dict[str, str]:
+    """A digest of each file that the engine may read."""
+    named = job.engine.get("tokenizer_path")
+    places = (
+        [Path(named).expanduser()] if named else [folder, folder.absolute().parent, folder / ".."]
+    )
+    tokenizer = places[0] if places[0].is_file() else find_tokenizer(*places)
+    try:
+        found = {"tokenizer": _of_file(tokenizer)} | _of_folder(tokenizer.parent, _TOKENIZER)
+        found |= _of_folder(folder, f"{_WEIGHTS}|{_TOKENIZER}")
+        for name, path in (job.engine.get("lora") or {}).items():
+            if (adapter := Path(path).expanduser()).is_dir():
+                files = _of_folder(adapter, _WEIGHTS)
+                found |= {f"adapter {name}: {file}": value for file, value in files.items()}
+            else:
+                found[f"adapter {name}"] = _of_file(adapter) if adapter.is_file() else str(path)
+    except OSError as error:
+        raise CheckpointError(
+            f"{error.filename} cannot be read ({error.strerror}): check its permissions"
+        ) from error
+    return found
+
+
+def of_settings(job: Job) -> dict[str, Any]:
+    """Only those that differ from their defaults, so that a new setting stops no old job."""
+    plain = Job(model="", input="", args=GenArgs(), engine={})
+    given, usual = (
+        {name: getattr(j, name) for name in _SHAPING} | asdict(checked(j.args, sys.maxsize))
+        for j in (job, plain)
+    )
+    given |= {name: value for name, value in job.engine.items() if name not in _BY_CONTENT}
+    given["dtype"] = str(given.get("dtype", "auto")).removeprefix("torch.")
+    usual |= vars(Options())
+    changed = {
+        name: value
+        for name, value in given.items()
+        if value != usual.get(name) and name not in (*HARMLESS, "n", "seed")
+    }
+    text = json.dumps(changed | {"seed": job.args.seed}, default=str)
+    return json.loads(text, parse_constant=str)
+
+
+def _of_folder(folder: Path, pattern: str) -> dict[str, str]:
+    paths = sorted(path for path in folder.iterdir() if re.fullmatch(pattern, path.name))
+    return {p.name: _of_file(p) for p in paths if p.is_file() and not p.name.startswith(".")}
+
+
+def _of_file(path: Path) -> str:
+    """Reads a small file whole, and blocks from all over a large one."""
+    with path.open("rb", buffering=0) as file:
+        size = os.fstat(file.fileno()).st_size
+        if size <= _WHOLE_BYTES:
+            return hashlib.file_digest(file, "sha256").hexdigest()[:32]
+        digest = hashlib.sha256(b"%d" % size)
+        blocks = max(_FEWEST_BLOCKS, size // _BYTES_PER_BLOCK)
+        for index in range(blocks + 1):
+            offset = (size - _BLOCK_BYTES) * index // blocks
+            digest.update(os.pread(file.fileno(), _BLOCK_BYTES, offset))
+        return digest.hexdigest()[:32]

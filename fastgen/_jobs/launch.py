@@ -1,0 +1,78 @@
+"""Checks a job's settings, and starts it on this process's rank."""
+
+import logging
+import os
+import sys
+from contextlib import closing
+from dataclasses import fields, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from fastgen import _checks, _choose, mp_utils
+from fastgen._checkpoint import locate
+from fastgen._jobs import mirror, plan, session
+from fastgen._jobs.encoder import checked
+from fastgen._jobs.job import Job
+from fastgen._jobs.worker import LocalWorker
+from fastgen._options import Options
+from fastgen._ranks import Ranks
+from fastgen.config import GenArgs
+from fastgen.errors import ConfigError, RequestError
+
+log = logging.getLogger("fastgen")
+_TEXTS = ("format", "encoding", "delimiter", "prompt_field", "id_field", "template", "system")
+
+
+def make_job(model: Any, input: Any, args: Any, engine: dict[str, Any], **reading: Any) -> Job:
+    _checks.path("model", model, "a model's folder or a Hugging Face id")
+    _checks.path("input", input, "a file, or - for standard input")
+    if not isinstance(args := GenArgs() if args is None else args, GenArgs):
+        raise RequestError(f"the settings are {_checks.brief(args)}: give a GenArgs")
+    valid = checked(args, sys.maxsize)
+    args = replace(args, seed=valid.seed or 0, n=valid.n)
+    options = {field.name for field in fields(Options)}
+    if unknown := sorted(engine.keys() - options - {"device", "tokenizer_path"}):
+        raise ConfigError(f"there is no setting {unknown[0]!r}: see docs/batch.md")
+    if "dtype" in engine:
+        engine = engine | {"dtype": str(engine["dtype"]).removeprefix("torch.")}
+    Options(**{name: value for name, value in engine.items() if name in options})
+    keep = [keep] if isinstance(keep := reading.pop("keep"), str) else keep
+    keep = tuple(_checks.items("keep", keep, "a list of fields"))
+    job = Job(
+        model=os.fspath(model),
+        input=os.fspath(input),
+        args=args,
+        engine=engine,
+        keep=keep,
+        **reading,
+    )
+    for name, value in [*((n, getattr(job, n)) for n in _TEXTS), *(("keep", k) for k in keep)]:
+        if not isinstance(value, str | None):
+            raise ConfigError(f"{name} is {_checks.brief(value)}: give a text")
+    _checks.flag("chat", job.chat, ConfigError)
+    if job.truncate not in (None, "left", "right"):
+        raise ConfigError(f"truncate is {_checks.brief(job.truncate)}: choose left or right")
+    if job.template is not None and job.prompt_field is not None:
+        raise ConfigError("--template and --prompt-field both give the prompt: drop one")
+    return job
+
+
+def run(job: Job, output: Path, overwrite: bool) -> dict[str, Any]:
+    ranks, folder = _join(job)
+    with closing(LocalWorker(job)) as worker:
+        drive = partial(session.run, job, folder, output, overwrite)
+        return mirror.on_first_rank(ranks, worker, drive)
+
+
+def dry_run(job: Job) -> plan.Plan | None:
+    """None on all ranks but the first."""
+    ranks, folder = _join(job)
+    return plan.make(job, folder, ranks.size) if ranks.rank == 0 else None
+
+
+def _join(job: Job) -> tuple[Ranks, Path]:
+    mp_utils._join(_choose.pick_device(job.engine.get("device"), job.engine.get("backend", "auto")))
+    ranks = Ranks.current()
+    progress = ranks.rank == 0 and (log.isEnabledFor(logging.INFO) or os.isatty(2))
+    return ranks, ranks.together(lambda: locate(job.model, progress=progress))

@@ -1,0 +1,77 @@
+"""The output file, which one job at a time may hold."""
+
+import fcntl
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from fastgen._jobs.lines import START
+from fastgen.errors import ConfigError
+
+_OTHER_FORMATS = (".gz", ".csv", ".tsv", ".parquet", ".xlsx", ".zst")
+_BLOCK = 1 << 20
+
+
+class Output:
+    """Is given all lines from the first on, and writes from where they differ from its own."""
+
+    def __init__(self, path: Path) -> None:
+        if str(path) == "-" or (path.exists() and not path.is_file()):
+            raise ConfigError(f"a job cannot resume from {path}: give -o a file's name")
+        if path.suffix.lower() in _OTHER_FORMATS:
+            raise ConfigError(f"the output is JSON Lines, not {path.suffix}: end -o with .jsonl")
+        self.path, self.is_new = path, not path.exists()
+        self._file = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+        try:  # The system lets go of this lock however the process ends.
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(self._file)
+            raise ConfigError(f"another job is writing {path}: wait for it, or change -o") from None
+        self.size = os.fstat(self._file).st_size
+        self._offset, self._held, self._unsynced = 0, bytearray(), False
+
+    def lines(self) -> Iterator[bytes]:
+        """Without a last one that a crash has torn. A power cut may leave zeros there."""
+        with self.path.open("rb") as file:
+            for line in file:
+                if line.endswith(b"\n") or not START.startswith(line[: len(START)].rstrip(b"\0")):
+                    yield line
+
+    def clear(self) -> None:
+        self._cut(0)
+        os.fsync(self._file)
+        self.is_new = False
+
+    def write(self, line: bytes) -> None:
+        self._held += line
+        if len(self._held) >= _BLOCK:
+            self._flush()
+
+    def sync(self, last: bool = False) -> None:
+        self._flush()
+        if last and self.size > self._offset:
+            self._cut(self._offset)
+        if self._unsynced:
+            os.fsync(self._file)
+            self._unsynced = False
+
+    def close(self) -> None:
+        if self.is_new and not self.size:  # the job never began
+            self.path.unlink(missing_ok=True)
+        os.close(self._file)
+
+    def _flush(self) -> None:
+        data, self._held = bytes(self._held), bytearray()
+        if self._offset < self.size:
+            if os.pread(self._file, len(data), self._offset) == data:
+                self._offset += len(data)
+                return
+            self._cut(self._offset)
+        while data:
+            written = os.pwrite(self._file, data, self._offset)
+            data, self._offset, self._unsynced = data[written:], self._offset + written, True
+            self.size = self._offset
+
+    def _cut(self, size: int) -> None:
+        os.ftruncate(self._file, size)
+        self.size, self._unsynced = size, True

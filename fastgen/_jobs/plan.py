@@ -1,0 +1,114 @@
+"""What a job would take, found without its weights."""
+
+from dataclasses import dataclass, field
+from itertools import pairwise
+from os.path import commonprefix
+from pathlib import Path
+
+import torch
+
+from fastgen import _choose, _host
+from fastgen._checkpoint import open_checkpoint
+from fastgen._jobs.encoder import Encoder
+from fastgen._jobs.job import Job
+from fastgen._jobs.source import WINDOW_ROWS, Source
+from fastgen._model_args import ModelArgs
+from fastgen._text.prompts import Prompter
+from fastgen.errors import RequestError
+
+SHOWN_ERRORS = 10
+PAGE_TOKENS = 16  # prefixes are shared by the page, and no back end has a smaller one
+WINDOW_TOKENS = 4 << 20
+
+
+@dataclass
+class Plan:
+    context: int
+    token_bytes: int  # in the cache
+    cache_tokens: int
+    rows: int = 0
+    samples: int = 0
+    errors: int = 0
+    prompt_tokens: int = 0
+    shared_tokens: int = 0
+    new_tokens: int = 0  # at most
+    longest: int = 0  # a prompt with its answer
+    messages: list[str] = field(default_factory=list)
+
+    def show(self) -> str:
+        share = self.shared_tokens / max(1, self.prompt_tokens)
+        at_once = self.cache_tokens // max(1, self.longest)
+        verdict = (
+            f"fits {at_once:,} at once" if at_once else "does not fit: raise --kv-cache-tokens"
+        )
+        return "\n".join(
+            [
+                f"rows: {self.rows:,}",
+                f"samples: {self.samples:,}",
+                f"prompt tokens: {self.prompt_tokens:,}",
+                f"in shared prefixes: {self.shared_tokens:,} ({share:.0%})",
+                f"new tokens: at most {self.new_tokens:,}",
+                f"longest sample: {self.longest:,} tokens, of a context of {self.context:,}",
+                f"cache: about {self.cache_tokens:,} tokens of {self.token_bytes:,} bytes; "
+                f"the longest sample {verdict}",
+                f"bad rows: {self.errors:,}",
+                *(f"  {message}" for message in self.messages),
+            ]
+        )
+
+
+def make(job: Job, folder: Path, ranks: int) -> Plan:
+    with open_checkpoint(folder) as checkpoint:
+        model, stored = checkpoint.args, checkpoint.dtype
+        prompter = Prompter(folder, job.engine.get("tokenizer_path"), model, checkpoint.eos_ids)
+    encoder, source = Encoder(job, prompter, model), Source(job)
+    plan = Plan(encoder.context, *_cache(job, model, stored, ranks))
+    window: list[tuple[str, list[int]]] = []
+    window_start = 0
+    for row in filter(None, source.rows()):
+        plan.rows += 1
+        try:
+            if row.task is None:
+                raise RequestError(row.error)
+            encoded = encoder.encode(row.task)
+            if (adapter := encoded.args.adapter) and adapter not in (job.engine.get("lora") or ()):
+                raise RequestError(f"no adapter is named {adapter!r}: add it with --lora")
+        except RequestError as error:
+            plan.errors += 1
+            if plan.errors <= SHOWN_ERRORS:
+                plan.messages.append(f"{row.where}: {error}")
+            continue
+        ids = encoded.prompt.ids + (encoded.continuation or [])
+        plan.samples += encoded.args.n
+        plan.prompt_tokens += len(ids)
+        plan.new_tokens += encoded.args.n * (encoded.limit - len(ids))
+        plan.longest = max(plan.longest, encoded.limit)
+        window.append((adapter or "", encoded.prompt.ids))
+        if len(window) == WINDOW_ROWS or plan.prompt_tokens - window_start > WINDOW_TOKENS:
+            plan.shared_tokens += _shared(window)
+            window, window_start = [], plan.prompt_tokens
+    plan.shared_tokens += _shared(window)
+    plan.messages += [f"no row has the field {name!r}" for name in source.unseen]
+    return plan
+
+
+def _shared(window: list[tuple[str, list[int]]]) -> int:
+    pairs = pairwise(sorted(window))
+    lengths = (len(commonprefix([a[1], b[1]])) for a, b in pairs if a[0] == b[0])
+    return sum(length - length % PAGE_TOKENS for length in lengths)
+
+
+def _cache(job: Job, model: ModelArgs, stored: torch.dtype, ranks: int) -> tuple[int, int]:
+    """The bytes of a token, and the tokens that the memory left by the weights would hold."""
+    engine = job.engine
+    name = str(engine.get("dtype", "auto")).removeprefix("torch.")
+    width = (stored if name == "auto" else getattr(torch, name)).itemsize
+    cache_width = 1 if "8" in str(engine.get("kv_dtype")) else width
+    weight_width = next((n / 8 for n in (4, 8) if str(n) in str(engine.get("quantize"))), width)
+    token_bytes = 2 * model.n_layers * model.n_kv_heads * model.head_dim * cache_width
+    device = _choose.pick_device(engine.get("device"), engine.get("backend", "auto"))
+    free = (
+        _host.free_memory() if device.type == "cpu" else torch.cuda.mem_get_info(device)[0] * ranks
+    )
+    room = max(0, int(free - model.n_params * weight_width)) // token_bytes
+    return token_bytes, min(room, engine.get("kv_cache_tokens") or room)

@@ -1,0 +1,200 @@
+"""What a record of the input asks for."""
+
+import hashlib
+import json
+from dataclasses import dataclass, fields
+from string import Formatter
+from typing import Any, Literal
+
+from fastgen import _checks
+from fastgen._jobs import lines, openai
+from fastgen._jobs.job import Job, Task
+from fastgen._jobs.readers import Record
+from fastgen.config import GenArgs
+from fastgen.errors import ConfigError, RequestError
+
+PROMPTS = ("prompt", "messages", "prompt_token_ids")
+# A row's name for each field of GenArgs.
+SETTINGS = {field.name: field.name for field in fields(GenArgs)} | {
+    "max_tokens": "gen_length",
+    "max_new_tokens": "gen_length",
+    "max_completion_tokens": "gen_length",
+    "samples": "n",
+}
+_Kind = Literal["raw", "chat", "infill"]
+
+
+@dataclass(slots=True)
+class Row:
+    """Has a task or an error. `digest` covers all that the row adds to a sample's line."""
+
+    position: int
+    where: str
+    id: str | int
+    openai: bool
+    kept: dict[str, Any]
+    task: Task | None = None
+    error: str | None = None
+    digest: bytes = b""
+
+    def error_line(self) -> bytes:
+        message = f"{self.where}: {self.error}"
+        if self.openai:
+            return lines.encode(openai.failure(self.id, message) | self.kept)
+        return lines.encode({"id": self.id, "error": message} | self.kept)
+
+
+class Interpreter:
+    """Turns a file's records into rows, in order."""
+
+    def __init__(self, job: Job) -> None:
+        self._job, self._openai = job, False
+        self._template = None if job.template is None else _parse_template(job.template)
+        self._slots = [name for _, name in self._template or () if name]
+        named = [name for name in (job.prompt_field, job.id_field, *self._slots) if name]
+        self._settings = {key: name for key, name in SETTINGS.items() if key not in named}
+        self._extras = [key for key in ("suffix", "continuation") if key not in named]
+        self._own_prompt = job.template is not None or job.prompt_field is not None
+        self.unseen = {*named, *job.keep}
+        standard = ("id", *PROMPTS, *self._extras, *SETTINGS, "custom_id", "url", "method", "body")
+        self.wanted = tuple(dict.fromkeys((*named, *job.keep, *standard)))
+
+    def row(self, position: int, record: Record) -> Row:
+        given = record.fields
+        kept = {lines.kept_name(name): given.get(name) for name in self._job.keep}
+        if record.error is not None:  # it is answered in the format of the row before
+            return Row(position, record.where, position, self._openai, kept, error=record.error)
+        self.unseen -= given.keys()
+        self._openai = "custom_id" in given and "body" in given and not self._own_prompt
+        row = Row(position, record.where, position, self._openai, kept)
+        try:
+            row.id = self._id(position, given)
+            task = self._task(row, record)
+            meaning = (task.id, task.kind, task.prompt, task.suffix, task.continuation)
+            text = json.dumps((*meaning, task.settings, kept, task.openai), sort_keys=True)
+            row.task, row.digest = task, lines.digest(text.encode())
+        except RequestError as error:
+            row.error = str(error)
+        return row
+
+    def _id(self, position: int, given: dict[str, Any]) -> str | int:
+        name = self._job.id_field or ("custom_id" if self._openai else "id")
+        if (value := given.get(name)) is None:
+            if name == "id" and not self._job.id_field:
+                return position
+            raise _lacks(name, given, "add it, or change --id-field")
+        if isinstance(value, float) and value.is_integer():  # pandas, in a column with gaps
+            return int(value)
+        if isinstance(value, bool) or not isinstance(value, str | int):
+            raise RequestError(f"{name} is {_checks.brief(value)}: give a text or a whole number")
+        return value
+
+    def _task(self, row: Row, record: Record) -> Task:
+        given, textual, request = record.fields, record.textual, None
+        if row.openai:
+            adapters = self._job.engine.get("lora") or ()
+            body = _cell("body", given["body"]) if textual else given["body"]
+            (given, request), textual = openai.read(given, body, SETTINGS, adapters), False
+        settings: dict[str, Any] = {}
+        for key, value in given.items():
+            if (name := self._settings.get(key)) and value is not None:
+                if name in settings:
+                    raise RequestError(f"{key} repeats another of the row's settings: keep one")
+                settings[name] = _cell(key, value) if textual else value
+        n = _checks.integer("n", settings.pop("n", self._job.args.n), 1, _checks.MAX_SAMPLES)
+        extras = {key: given.get(key) for key in self._extras}
+        suffix, ending = extras.get("suffix"), extras.get("continuation")
+        kind, prompt = self._framed(self._prompt(given, textual), suffix)
+        if ending is not None and suffix is not None:
+            raise RequestError("the row has a suffix and a continuation: keep one")
+        samples = [0] if ending is not None else [n - 1] if request else list(range(n))
+        return Task(
+            row.position, row.id, kind, prompt, suffix, ending, settings, row.kept, request, samples
+        )
+
+    def _prompt(self, given: dict[str, Any], textual: bool) -> Any:
+        if self._template is not None:
+            absent = [name for name in self._slots if name not in given]
+            # A table leaves its empty cells out.
+            if absent and (not textual or len(absent) == len(self._slots)):
+                raise _lacks(absent[0], given, "add it, or change --template")
+            return "".join(text + _text(given, name) for text, name in self._template)
+        names = [self._job.prompt_field] if self._job.prompt_field else PROMPTS
+        found = [name for name in names if given.get(name) is not None]
+        if not found:
+            raise _lacks(names[0], given, "name the prompt with --prompt-field or --template")
+        if found[1:]:
+            raise RequestError(f"the row has {' and '.join(found)}: keep one, or --prompt-field it")
+        name, value = found[0], given[found[0]]
+        if name in PROMPTS[1:]:
+            return _checks.items(name, _cell(name, value) if textual else value, "a list")
+        if not isinstance(value, str | list):
+            raise RequestError(f"{name} is {_checks.brief(value)}: give a text")
+        return value
+
+    def _framed(self, prompt: Any, suffix: Any) -> tuple[_Kind, Any]:
+        job = self._job
+        if job.chat and isinstance(prompt, str):
+            prompt = [{"role": "user", "content": prompt}]
+        if isinstance(prompt, list) and prompt and isinstance(prompt[0], dict):
+            if suffix is not None:
+                raise RequestError("a suffix needs a raw prompt: drop it, or --chat and messages")
+            if job.system is not None and prompt[0].get("role") != "system":
+                prompt = [{"role": "system", "content": job.system}, *prompt]
+            return "chat", prompt
+        if job.chat:
+            raise RequestError("--chat cannot format this prompt: give a text or messages")
+        if job.system is not None:
+            raise RequestError("--system needs the chat format: add --chat")
+        return "raw" if suffix is None else "infill", prompt
+
+
+def seed_of(job_seed: int | None, row_id: str | int) -> int:
+    """7 and "7" are one id, since a table cannot tell them apart."""
+    name = f"{job_seed}/{row_id}".encode(errors="surrogatepass")
+    return int.from_bytes(hashlib.blake2b(name, digest_size=8).digest(), "little")
+
+
+def _parse_template(template: str) -> list[tuple[str, str | None]]:
+    """Each run of plain text, and the name of the field that follows it."""
+    remedy = "write a field as {name}, and a brace as {{ or }}"
+    try:
+        parts = list(Formatter().parse(template))
+    except ValueError as error:
+        raise ConfigError(f"--template is malformed ({error}): {remedy}") from None
+    if any(name == "" or form or conversion for _, name, form, conversion in parts):
+        raise ConfigError(f"--template has braces around something that is no name: {remedy}")
+    if not any(name for _, name, _, _ in parts):
+        raise ConfigError(f"--template names no field, so all prompts would be equal: {remedy}")
+    return [(text, name) for text, name, _, _ in parts]
+
+
+def _text(given: dict[str, Any], name: str | None) -> str:
+    value = given.get(name) if name else None
+    if value is None:
+        return ""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _cell(name: str, text: str) -> Any:
+    """The value that a table's cell spells, as in JSON."""
+    if name == "adapter" or (name == "stop" and not text.startswith(('["', "[]"))):
+        return text
+    try:
+        value = json.loads(text.lower() if text.strip().isalpha() else text)
+    except (ValueError, RecursionError):
+        try:
+            value = float(text)  # such as .5 and +3
+        except ValueError:
+            raise RequestError(
+                f"{name} is {_checks.brief(text)}: write it as in JSON, with a point for decimals "
+                "and nothing between thousands"
+            ) from None
+    if isinstance(value, float) and value.is_integer() and not text.strip().endswith(".000"):
+        return int(value)  # pandas writes 8.0, but 1.000 may be a thousand
+    return value
+
+
+def _lacks(name: str, given: dict[str, Any], remedy: str) -> RequestError:
+    others = ", ".join(_checks.brief(key) for key in list(given)[:8] if given[key] is not None)
+    return RequestError(f"the row has no {name!r}{', only ' * bool(others)}{others}: {remedy}")

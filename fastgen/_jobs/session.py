@@ -1,0 +1,165 @@
+"""One run of a job: whether it may go on from what is on disk, and the record of what it did."""
+
+import errno
+import logging
+import pickle
+import sqlite3
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, suppress
+from itertools import chain
+from pathlib import Path
+from typing import IO, Any
+
+from fastgen._jobs import fingerprint
+from fastgen._jobs.driver import Driver
+from fastgen._jobs.job import Job, Report, Task, Worker
+from fastgen._jobs.ledger import Ledger
+from fastgen._jobs.manifest import Manifest, versions
+from fastgen._jobs.output import Output
+from fastgen._jobs.progress import Progress
+from fastgen._jobs.rows import Row
+from fastgen._jobs.source import Source
+from fastgen.errors import ConfigError
+
+log = logging.getLogger("fastgen")
+_NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def run(job: Job, folder: Path, path: Path, overwrite: bool, worker: Worker) -> dict[str, Any]:
+    """Returns the fields of a summary. `folder` is the model's, and `path` the output's."""
+    try:
+        with ExitStack() as stack:
+            return _Session(job, folder, path, worker, stack).run(overwrite)
+    except (OSError, sqlite3.DatabaseError) as error:
+        if isinstance(error, OSError):
+            cause, full = error.strerror, error.errno in _NO_SPACE
+        else:
+            cause, full = str(error), "disk is full" in str(error) or "I/O" in str(error)
+        remedy = "free some space" if full else "check the folder and its permissions"
+        raise ConfigError(f"{path} cannot be written ({cause}): {remedy}, and run again") from error
+
+
+class _Session:
+    def __init__(self, job: Job, folder: Path, path: Path, worker: Worker, stack: ExitStack):
+        self._worker, self._stack, self._start = worker, stack, time.perf_counter()
+        self._source = Source(job)
+        self._manifest = Manifest(
+            model={"name": job.model, "fingerprint": fingerprint.of_model(job, folder)},
+            input={"name": job.input},
+            settings=fingerprint.of_settings(job),
+            samples=job.args.n,
+        )
+        self._output = stack.enter_context(closing(Output(path)))
+        self._manifest_path = Path(f"{path}.manifest.json")
+        self._ledger = stack.enter_context(closing(Ledger(Path(f"{path}.ledger"))))
+        self._progress = stack.enter_context(closing(Progress(self._source)))
+        self._record: dict[str, Any] = {"versions": versions()}
+
+    def run(self, overwrite: bool) -> dict[str, Any]:
+        manifest, ledger = self._manifest, self._ledger
+        rows = self._begin(self._stack.enter_context(closing(self._source.rows())), overwrite)
+        driver = Driver(rows, self._step, ledger, self._output, self._progress)
+        try:
+            driver.run()
+        except BaseException:
+            with suppress(OSError, sqlite3.DatabaseError):
+                ledger.commit()
+                self._note(driver)
+            raise
+        self._progress.close()
+        manifest.complete = True
+        manifest.input |= {"rows": driver.rows, "fingerprint": driver.fingerprint.hexdigest()[:32]}
+        phases = self._note(driver)
+        with suppress(sqlite3.OperationalError):  # it takes space to give space back
+            ledger.shrink()
+        for name in self._source.unseen:
+            log.warning("no row has the field %r: check its spelling", name)
+        if driver.first_error:
+            log.warning("the first bad row is %s", driver.first_error[1])
+        counts = {name: getattr(driver, name) for name in ("rows", "errors", "computed", "reused")}
+        return counts | {"phases": phases}
+
+    def _begin(self, rows: Iterator[Row | None], overwrite: bool) -> Iterator[Row | None]:
+        """Makes every check before the first change to a file."""
+        output, ledger, old = self._output, self._ledger, Manifest.read(self._manifest_path)
+        if output.size and not (old and ledger.knows(output.lines())):
+            raise ConfigError(
+                f"{output.path} holds something that the files beside it do not record, "
+                "and is never overwritten: move it, or change -o"
+            )
+        if old and ledger.last >= 0 and not (overwrite or output.is_new):
+            if difference := old.difference(self._manifest):
+                raise self._refusal(difference)
+            rows = self._checked(rows)
+            self._manifest.runs = old.runs
+            ledger.begin(output.lines())
+        else:
+            # A missing input or a model that does not load must not cost the old output.
+            if (first := next(filter(None, rows), None)) is None:
+                raise ConfigError(f"{self._manifest.input['name']} has no rows: give another input")
+            rows = chain([first], rows)
+            self._load()
+            output.clear()
+            ledger.begin(None)
+        self._manifest.runs.append(self._record)
+        self._manifest.write(self._manifest_path)
+        return rows
+
+    def _checked(self, rows: Iterator[Row | None]) -> Iterator[Row | None]:
+        """The same rows, once the finished ones have proved unchanged. A pipe is read only once."""
+        spool = tempfile.TemporaryFile(dir=self._output.path.parent)  # noqa: SIM115
+        self._stack.enter_context(spool)
+        for row in filter(None, rows):
+            finished = self._ledger.finished(row.position)
+            if any(digest != row.digest for digest in finished.values()):
+                raise self._refusal(f"{row.where} of the input has changed since it was answered")
+            if row.task and (most := max(finished, default=0)) > row.task.samples[-1]:
+                raise self._refusal(f"{row.where} has {most + 1} samples, and now asks for fewer")
+            pickle.dump(row, spool)
+            if row.position == self._ledger.last:
+                return chain(_unspooled(spool, row.position + 1), rows)
+        raise self._refusal("the input has lost rows that were answered")
+
+    def _refusal(self, reason: str) -> ConfigError:
+        remedy = "undo that, change -o, or start again with --overwrite"
+        return ConfigError(f"{self._output.path} cannot be resumed, because {reason}: {remedy}")
+
+    def _step(self, tasks: list[Task]) -> Report:
+        if tasks and "engine" not in self._record:  # a job with nothing left loads no weights
+            self._load()
+            self._manifest.write(self._manifest_path)
+        return self._worker.step(tasks)
+
+    def _load(self) -> None:
+        start = time.perf_counter()
+        self._record["engine"] = self._worker.start()
+        self._record["load_seconds"] = round(time.perf_counter() - start, 3)
+        self._progress.restart()
+        earlier = [run for run in self._manifest.runs if "engine" in run]
+        if earlier and _arithmetic(earlier[0]) != _arithmetic(self._record):
+            log.warning(
+                "the job began with other versions, ranks or devices: rounding may differ, so the "
+                "remaining rows may not be those of an undisturbed run"
+            )
+
+    def _note(self, driver: Driver) -> list[tuple[str, int, float]]:
+        seconds = time.perf_counter() - self._start - self._record.get("load_seconds", 0)
+        phases = [*self._worker.phases(), ("total", driver.tokens, seconds)]
+        self._record |= {
+            "computed": driver.computed,
+            "errors": driver.errors,
+            "phases": {name: {"tokens": n, "seconds": round(time, 3)} for name, n, time in phases},
+        }
+        self._manifest.write(self._manifest_path)
+        return phases
+
+
+def _arithmetic(run: dict[str, Any]) -> tuple[Any, ...]:
+    return run["versions"], run["engine"].get("device"), run["engine"].get("ranks")
+
+
+def _unspooled(spool: IO[bytes], count: int) -> Iterator[Row]:
+    spool.seek(0)
+    return (pickle.load(spool) for _ in range(count))

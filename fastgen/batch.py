@@ -1,0 +1,79 @@
+"""Answers a file of prompts. Run it again after a crash, and it does only what is missing."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from fastgen import _checks
+from fastgen._jobs import launch
+from fastgen.config import GenArgs
+from fastgen.errors import ConfigError
+from fastgen.stats import PhaseStats, Stats
+
+__all__ = ["Summary", "run"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Summary:
+    """A job that has reached its end.
+
+    Attributes:
+        rows: The input's rows.
+        errors: How many of those were bad, and have an `error` in the output.
+        computed: The answers that this run worked out, each a line of the output.
+        reused: The answers that earlier runs had finished.
+        stats: This run's phases.
+    """
+
+    rows: int
+    errors: int
+    computed: int
+    reused: int
+    stats: Stats
+
+
+def run(
+    model: str | os.PathLike[str],
+    input: str | os.PathLike[str],
+    output: str | os.PathLike[str],
+    args: GenArgs | None = None,
+    *,
+    format: str | None = None,
+    encoding: str | None = None,
+    delimiter: str | None = None,
+    prompt_field: str | None = None,
+    id_field: str | None = None,
+    template: str | None = None,
+    chat: bool = False,
+    system: str | None = None,
+    keep: Sequence[str] = (),
+    truncate: Literal["left", "right"] | None = None,
+    overwrite: bool = False,
+    **engine: Any,
+) -> Summary:
+    """`fastgen batch`, which docs/batch.md describes. `engine` goes to `FastGen.build`.
+
+    Under torchrun, all ranks must make this call, and get equal results.
+    """
+    _checks.path("output", output, "a file's name")
+    job = launch.make_job(
+        model,
+        input,
+        args,
+        engine,
+        format=format,
+        encoding=encoding,
+        delimiter=delimiter,
+        prompt_field=prompt_field,
+        id_field=id_field,
+        template=template,
+        chat=chat,
+        system=system,
+        keep=keep,
+        truncate=truncate,
+    )
+    counts = launch.run(job, Path(output), _checks.flag("overwrite", overwrite, ConfigError))
+    stats = Stats([PhaseStats(*phase) for phase in counts.pop("phases")])
+    return Summary(**counts, stats=stats)

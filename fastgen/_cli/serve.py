@@ -1,14 +1,115 @@
-"""Serves a model over HTTP and ZeroMQ."""
+"""Serve a model to OpenAI's clients, HELM and ZeroMQ."""
 
 import argparse
+import gc
+import os
+from contextlib import nullcontext
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
+from fastgen import _checks
 from fastgen._cli import flags
 from fastgen.errors import ConfigError
 
+if TYPE_CHECKING:
+    from fastgen._serve.server import Server, Settings
+    from fastgen.generate import FastGen
+
+LOOPBACK, ZMQ_PORT, ZMQ_PUB_PORT = "127.0.0.1", 5555, 5556
+
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("HTTP").add_argument
+
+    def number(flag: str, default: int, text: str) -> None:
+        add(flag, type=int, default=default, metavar="N", help=f"{text} (default: {default})")
+
+    add("--host", default=LOOPBACK, help=f"the address to listen on (default: {LOOPBACK})")
+    number("--port", 8000, "0 takes a free one")
+    add("--api-key", metavar="KEY", help="that clients must send (default: $FASTGEN_API_KEY)")
+    add("--served-model-name", metavar="NAME", help="the model's name in the API (default: MODEL)")
+    number("--max-queue", 4096, "the most sequences that run or wait")
+    number("--max-body-bytes", 4 * 2**20, "the largest request")
+    add = parser.add_argument_group("ZeroMQ").add_argument
+    add("--zmq", action="store_true", help="also speak alpaca_lora_4bit's protocol")
+    add("--zmq-port", type=int, metavar="N", help=f"for requests (default: {ZMQ_PORT})")
+    add("--zmq-pub-port", type=int, metavar="N", help=f"for the text (default: {ZMQ_PUB_PORT})")
+    add("--zmq-host", metavar="HOST", help=f"it has no authentication (default: {LOOPBACK})")
     flags.add_engine_flags(parser)
 
 
 def run(given: argparse.Namespace) -> int:
-    raise ConfigError("this command is not built yet: use `fastgen generate`")
+    if not all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client", "zmq"))):
+        raise ConfigError("serving needs more packages: pip install 'fastgen-llm[serve]'")
+    settings = _settings(given)
+    from fastgen._serve import ranks
+    from fastgen._serve.server import Server
+    from fastgen._serve.worker import Worker
+    from fastgen.generate import FastGen
+
+    first = os.environ.get("RANK", "0") == "0" or os.environ.get("WORLD_SIZE", "1") == "1"
+    with (
+        Server(settings) if first else nullcontext() as server,
+        FastGen.build(given.model, **flags.engine_settings(given)) as gen,
+    ):
+        gc.freeze()  # a full collection would go through all of torch, while every stream waits
+        if server is None:
+            ranks.follow(Worker(gen).turn, gen._ranks)
+        else:
+            _lead(server, gen, given)
+    return 0
+
+
+def _lead(server: "Server", gen: "FastGen", given: argparse.Namespace) -> None:
+    import asyncio
+
+    from fastgen._serve import ranks
+    from fastgen._serve.model import Model
+    from fastgen._serve.server import stop_on_signals
+    from fastgen._serve.service import Service
+    from fastgen._serve.worker import Worker
+
+    name = given.served_model_name or given.model
+    if name in getattr(gen, "adapters", ()):
+        raise ConfigError(f"the model and an adapter are both {name!r}: set --served-model-name")
+    model = Model(
+        name=name,
+        prompter=gen._prompter,
+        vocab_size=gen.model_args.vocab_size,
+        context=gen.max_seq_len,
+    )
+
+    async def serve() -> None:
+        service, loop = Service(model, given.max_queue), asyncio.get_running_loop()
+        stop_on_signals(service)
+        turn = ranks.leading(
+            Worker(gen).turn, gen._ranks, lambda: loop.call_soon_threadsafe(service.stop)
+        )
+        await server.serve(service, turn)
+
+    asyncio.run(serve())
+    ranks.dismiss(gen._ranks)
+
+
+def _settings(given: argparse.Namespace) -> "Settings":
+    from fastgen._serve.server import Settings
+
+    def port(flag: str, value: int | None, default: int = 0) -> int:
+        return _checks.integer(flag, default if value is None else value, 0, 65535, ConfigError)
+
+    _checks.integer("--max-queue", given.max_queue, 1, error=ConfigError)
+    _checks.integer("--max-body-bytes", given.max_body_bytes, 1, error=ConfigError)
+    key = os.environ.get("FASTGEN_API_KEY") if given.api_key is None else given.api_key
+    # An empty key is most often a variable that was not set, and must not open the server.
+    if key is not None and not (key and all("!" <= char <= "~" for char in key)):
+        raise ConfigError("the API key is empty, or not plain ASCII without spaces: give another")
+    zmq = None
+    if given.zmq:
+        zmq = (
+            LOOPBACK if given.zmq_host is None else given.zmq_host,
+            port("--zmq-port", given.zmq_port, ZMQ_PORT),
+            port("--zmq-pub-port", given.zmq_pub_port, ZMQ_PUB_PORT),
+        )
+    elif (given.zmq_host, given.zmq_port, given.zmq_pub_port) != (None, None, None):
+        raise ConfigError("ZeroMQ's host or a port is set, but ZeroMQ is off: add --zmq")
+    return Settings(given.host, port("--port", given.port), key, given.max_body_bytes, zmq)

@@ -1,0 +1,1 @@
+"""One engine behind HTTP and ZeroMQ."""

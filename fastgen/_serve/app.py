@@ -1,0 +1,57 @@
+"""Puts the HTTP routes together, and gives every error OpenAI's form."""
+
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp
+
+from fastgen import __version__
+from fastgen._serve import helm, openai, tokens
+from fastgen._serve.errors import Refusal
+from fastgen._serve.guard import Guard, Rules, error_reply, reply
+from fastgen._serve.routing import explain
+from fastgen._serve.service import Service
+from fastgen.errors import FastGenError
+
+
+def make_app(service: Service, rules: Rules) -> ASGIApp:
+    # FastAPI's pages of documentation would load scripts from other hosts.
+    app = FastAPI(
+        title="fastgen",
+        version=__version__,
+        docs_url=None,
+        redoc_url=None,
+        redirect_slashes=False,
+        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
+    )
+    app.state.service = service
+    for module in (openai, tokens, helm):
+        app.include_router(module.router)
+    for kind in (FastGenError, RequestValidationError, HTTPException):
+        app.add_exception_handler(kind, _refuse)
+
+    @app.get("/health")
+    async def health() -> Response:
+        if service.closed:
+            raise Refusal(503, service.closed)
+        return reply({"status": "ok"})
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    return Guard(app, rules, service.metrics)
+
+
+async def _refuse(request: Request, error: Any) -> Response:
+    if isinstance(error, RequestValidationError):
+        return error_reply(Refusal(400, *explain(error.errors())))
+    if isinstance(error, HTTPException):
+        message = error.detail
+        if error.status_code in (404, 405):
+            message = f"there is no {request.method} route at this path: see /openapi.json"
+        return error_reply(Refusal(error.status_code, message), error.headers)
+    return error_reply(error)

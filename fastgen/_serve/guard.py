@@ -1,0 +1,134 @@
+"""What every HTTP request passes through before a route sees it."""
+
+import asyncio
+import ipaddress
+import json
+import secrets
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from starlette.datastructures import Headers
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from fastgen._serve.errors import Refusal
+from fastgen._serve.metrics import Metrics
+
+_TYPES = {401: "authentication_error", 429: "rate_limit_error", 503: "server_error"}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+BODY_SECONDS = 60  # of silence, within a body
+
+
+def dumps(value: Any) -> str:
+    """ASCII alone: a client may split lines at U+2028, and half a surrogate pair has no UTF-8."""
+    return json.dumps(value, separators=(",", ":"))
+
+
+def reply(value: Any, status: int = 200, headers: Any = None) -> Response:
+    return Response(dumps(value), status, headers, "application/json")
+
+
+def error_body(error: Exception) -> dict[str, Any]:
+    status, param = getattr(error, "status", 400), getattr(error, "param", None)
+    kind = _TYPES.get(status, "invalid_request_error")
+    return {"error": {"message": str(error), "type": kind, "param": param, "code": None}}
+
+
+def error_reply(error: Exception, headers: Any = None) -> Response:
+    status = getattr(error, "status", 400)
+    return reply(error_body(error), status, headers or _HEADERS.get(status))
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+@dataclass(frozen=True)
+class Rules:
+    max_body: int
+    api_key: str | None
+    loopback: bool
+
+
+class Guard:
+    """Checks the sender and the body, and cancels the route if the client goes away.
+
+    A route finds `scope["cleanup"]`, an ExitStack that closes when the exchange ends in any way.
+    """
+
+    def __init__(self, app: ASGIApp, rules: Rules, metrics: Metrics) -> None:
+        self._app, self._rules, self._metrics = app, rules, metrics
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def counting(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                route = getattr(scope.get("route"), "path", "other")
+                self._metrics.responses.labels(route, message["status"]).inc()
+            await send(message)
+
+        headers = Headers(scope=scope)
+        try:
+            self._check(scope, headers)
+            body = await self._read(headers, receive)
+        except Refusal as error:
+            await error_reply(error)(scope, receive, counting)
+            return
+        if body is None:
+            return
+        replay: asyncio.Queue[Message] = asyncio.Queue()
+        replay.put_nowait({"type": "http.request", "body": body})
+        with ExitStack() as scope["cleanup"]:
+            route = asyncio.ensure_future(self._app(scope, replay.get, counting))
+            gone = asyncio.ensure_future(receive())
+            try:
+                await asyncio.wait((route, gone), return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                gone.cancel()
+                route.cancel()
+                await asyncio.wait((route,))
+            if not route.cancelled():
+                route.result()
+
+    def _check(self, scope: Scope, headers: Headers) -> None:
+        if (key := self._rules.api_key) is not None:
+            scheme, _, given = headers.get("authorization", "").partition(" ")
+            right = secrets.compare_digest(given.strip().encode("latin-1"), key.encode())
+            if not (right and scheme.lower() == "bearer") and scope["path"] != "/health":
+                raise Refusal(401, "the API key is wrong: send `Authorization: Bearer KEY`")
+        elif self._rules.loopback:
+            # A web page can point a name of its own at 127.0.0.1, but cannot hide that name.
+            host = headers.get("host", "localhost")
+            if not is_loopback(host if host.endswith("]") else host.rsplit(":", 1)[0]):
+                raise Refusal(
+                    403, "the Host is not a loopback one: use localhost, or serve with --api-key"
+                )
+        # A page may post a form or plain text anywhere. For JSON, its browser asks us first.
+        kind = headers.get("content-type", "").partition(";")[0].strip().lower()
+        if scope["method"] == "POST" and kind != "application/json":
+            raise Refusal(
+                415, "the body is not marked as JSON: send Content-Type: application/json"
+            )
+
+    async def _read(self, headers: Headers, receive: Receive) -> bytes | None:
+        """The body, or None if the client has left."""
+        body, most, more = bytearray(), self._rules.max_body, True
+        declared = int(headers.get("content-length", 0))
+        while more and max(declared, len(body)) <= most:
+            try:
+                async with asyncio.timeout(BODY_SECONDS):
+                    message = await receive()
+            except TimeoutError:
+                raise Refusal(408, "the body stopped coming: send the request again") from None
+            if message["type"] == "http.disconnect":
+                return None
+            body += message.get("body", b"")
+            more = message.get("more_body", False)
+        if max(declared, len(body)) > most:
+            raise Refusal(
+                413, f"the body is over {most} bytes: send less, or raise --max-body-bytes"
+            )
+        return bytes(body)

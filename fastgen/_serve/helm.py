@@ -1,0 +1,90 @@
+"""`/process`, of the NeurIPS 2023 efficiency challenge, as HELM calls it."""
+
+import time
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Response
+from pydantic import Field
+
+from fastgen._serve.guard import reply
+from fastgen._serve.messages import Update
+from fastgen._serve.model import Model, finite
+from fastgen._serve.openai_bodies import Count, Seed, Top
+from fastgen._serve.openai_replies import scored
+from fastgen._serve.routing import Body, Exchange, List, Route
+from fastgen._text.detokenizer import Detokenizer
+from fastgen._text.prompts import Prompt
+from fastgen.config import GenArgs
+
+router = APIRouter(route_class=Route)
+
+
+class ProcessBody(Body):
+    prompt: str
+    # The reply has room for one sample, and the first does not depend on how many there are.
+    num_samples: Annotated[int, Field(ge=1)] = 1
+    num_return_sequences: Annotated[int, Field(ge=1)] = 1
+    max_new_tokens: Count = 50
+    temperature: float = 0.8
+    top_k: Count = 200
+    top_p: float = 1.0
+    top_k_per_token: Top = 1
+    seed: Seed | None = None
+    echo_prompt: bool = True
+    stop_sequences: List[str] = []
+
+
+@router.post("/process")
+async def process(body: ProcessBody, exchange: Exchange) -> Response:
+    start, model = time.perf_counter(), exchange.service.model
+    asked = GenArgs(
+        gen_length=body.max_new_tokens,
+        temperature=body.temperature,
+        top_p=body.top_p,
+        top_k=body.top_k,
+        seed=None if body.seed is None else body.seed % 2**64,
+        stop=body.stop_sequences,
+        logprobs=body.top_k_per_token,
+        adapter=model.default_adapter,
+    )
+    exchange.service.admit(1)
+
+    def prepare() -> tuple[Prompt, GenArgs]:
+        prompt = model.prompter.raw(body.prompt)
+        return prompt, model.checked([prompt], asked)
+
+    prompt, args = await exchange.aside(prepare)
+    (result,) = await exchange.submit(
+        [prompt], args, stream=False, score=body.echo_prompt
+    ).results()
+    tokens = await exchange.aside(lambda: _tokens(model, prompt, result))
+    return reply(
+        {
+            "text": body.prompt * body.echo_prompt + result.piece.text,
+            "tokens": tokens,
+            "logprob": sum((token["logprob"] for token in tokens), 0.0),
+            "request_time": time.perf_counter() - start,
+        }
+    )
+
+
+def _tokens(model: Model, prompt: Prompt, result: Update) -> list[dict[str, Any]]:
+    """The tokens that spell the text: HELM sums them all, so those of a stop are left out."""
+
+    def token(decoder: Detokenizer, index: int, logprob: float, top: Any) -> dict[str, Any]:
+        text = decoder.push(index)
+        return {"text": text, "logprob": finite(logprob), "top_logprob": model.named(top)}
+
+    tokens = []
+    if result.scores:
+        decoder = model.decoder()
+        tokens = [
+            token(decoder, *row) for row in [(prompt.ids[0], 0.0, {}), *scored(result.scores)]
+        ]
+    decoder, left = model.decoder(prompt), len(result.piece.text)
+    for row in scored(result.piece):
+        if left <= 0 and result.piece.finish_reason == "stop":
+            break
+        tokens.append(new := token(decoder, *row))
+        new["text"], left = new["text"][:left], left - len(new["text"])
+    return tokens

@@ -1,0 +1,113 @@
+"""What the protocols know of the model. It holds no weights, and any thread may use it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from fastgen import _checks
+from fastgen._serve.errors import Refusal
+from fastgen._text.detokenizer import Detokenizer
+from fastgen._text.prompts import Prompt, Prompter
+from fastgen._text.tokenizer_json import TokenizerJson
+from fastgen._text.vocabulary import Vocabulary
+from fastgen.config import GenArgs
+from fastgen.errors import RequestError
+
+# The engine's thread looks for stops after every token, on everybody's time.
+MAX_STOPS, MAX_STOP_LENGTH = 64, 256
+UNLIKELY = -9999.0  # OpenAI's stand-in for a log-probability that JSON cannot hold
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    prompter: Prompter
+    vocab_size: int
+    context: int
+    adapters: tuple[str, ...] = ()
+    default_adapter: str | None = None  # for the protocols that name no model
+
+    def __post_init__(self) -> None:
+        if isinstance(vocabulary := self.vocabulary, TokenizerJson):
+            vocabulary._model = _Unlocked(vocabulary._model)
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return self.prompter.tokenizer._vocabulary
+
+    def adapter(self, name: str | None) -> str | None:
+        """The adapter that a request means by the model `name`."""
+        if name in self.adapters:
+            return name
+        if name not in (None, self.name):
+            served = " or ".join(map(repr, (self.name, *self.adapters)))
+            raise Refusal(404, f"there is no model {_checks.brief(name)}: use {served}", "model")
+        return None
+
+    def checked(self, prompts: Sequence[Prompt], args: GenArgs) -> GenArgs:
+        """A checked copy of `args`, if all of `prompts` can run with it."""
+        stops = [args.stop] if isinstance(args.stop, str) else args.stop
+        if len(stops) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in stops):
+            raise RequestError(
+                f"the stops are too many or too long: give up to {MAX_STOPS}, "
+                f"of up to {MAX_STOP_LENGTH} characters"
+            )
+        if len(args.stop_token_ids) > MAX_STOPS:
+            raise RequestError(f"there are too many stop ids: give up to {MAX_STOPS}")
+        args = replace(
+            _checks.gen_args(replace(args, adapter=None), self.vocab_size), adapter=args.adapter
+        )
+        # If no new token fitted, a scorer that asks for one would take the prompt's last for it.
+        room = self.context - (args.gen_length > 0)
+        for number, prompt in enumerate(prompts, 1):
+            name = f"prompt {number} of {len(prompts)}" if len(prompts) > 1 else "the prompt"
+            if not prompt.ids:
+                raise RequestError(f"{name} is empty, and has no BOS: give at least one token")
+            if len(prompt.ids) > room:
+                raise RequestError(
+                    f"{name} has {len(prompt.ids)} tokens, and {room} fit in this server's "
+                    f"context of {self.context}: shorten it"
+                )
+            _checks.token_ids(name, prompt.ids, self.vocab_size)
+        return args
+
+    def decoder(self, prompt: Prompt | None = None) -> Detokenizer:
+        """For the tokens after `prompt`, or from the start of a text."""
+        return self.prompter.detokenizer(prompt or self.prompter.raw([]), ())
+
+    def token_bytes(self, index: int) -> bytes:
+        name = self.vocabulary.control_names.get(index)
+        return self.vocabulary.bytes_of(index) if name is None else name.encode()
+
+    def token_name(self, index: int) -> str:
+        """A token on its own. Part of a character is written as OpenAI writes it."""
+        data = self.token_bytes(index)
+        try:
+            return data.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+    def named(self, top: dict[int, float]) -> dict[str, float]:
+        """`top`, which has the best first, by name. Of tokens that read alike, the best stays."""
+        named: dict[str, float] = {}
+        for index, logprob in top.items():
+            named.setdefault(self.token_name(index), finite(logprob))
+        return named
+
+
+class _Unlocked:
+    """`tokenizers` holds the GIL in `encode`, for seconds on a long text, but not in a batch."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._tokenizer, name)
+
+    def encode(self, text: str, **options: Any) -> Any:
+        return self._tokenizer.encode_batch([text], **options)[0]
+
+
+def finite(logprob: float) -> float:
+    return logprob if math.isfinite(logprob) else UNLIKELY

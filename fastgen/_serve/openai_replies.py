@@ -1,0 +1,133 @@
+"""Turns updates into OpenAI's choices. A plain reply is a stream with one update for each."""
+
+import secrets
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from fastgen._serve.messages import Update
+from fastgen._serve.model import Model, finite
+from fastgen._text.detokenizer import Detokenizer
+from fastgen._text.prompts import Prompt
+from fastgen.results import Piece
+
+Json = dict[str, Any]
+
+
+class Writer:
+    """One request's reply. Give it each update once, in order."""
+
+    prefix: str
+    whole_object: str
+    chunk_object: str
+
+    def __init__(self, model: Model, name: str, prompts: list[Prompt], n: int) -> None:
+        self._model, self._prompts, self._n = model, prompts, n
+        self._head = {
+            "id": f"{self.prefix}-{secrets.token_hex(12)}",
+            "created": int(time.time()),
+            "model": name,
+        }
+        self._begun: set[int] = set()
+        self._read = sum(len(prompt.ids) for prompt in prompts)
+        self._written = self._cached = 0
+
+    def whole(self, updates: list[Update]) -> Json:
+        choices = [self.choice(update, stream=False) for update in updates]
+        return {**self._head, "object": self.whole_object, "choices": choices, **self.usage()}
+
+    def chunk(self, choices: list[Json]) -> Json:
+        return {**self._head, "object": self.chunk_object, "choices": choices}
+
+    def usage(self) -> Json:
+        return {
+            "usage": {
+                "prompt_tokens": self._read,
+                "completion_tokens": self._written,
+                "total_tokens": self._read + self._written,
+                "prompt_tokens_details": {"cached_tokens": self._cached},
+            }
+        }
+
+    def choice(self, update: Update, stream: bool) -> Json | None:
+        """None while there is nothing to show: load tools time the first chunk."""
+        piece, first = update.piece, update.index not in self._begun
+        self._written += len(piece.token_ids)
+        if not (piece.text or piece.finish_reason or piece.logprobs):
+            return None
+        if first:
+            self._begun.add(update.index)
+            self._cached += update.cached_tokens * (update.index % self._n == 0)
+        content = self._content(update, first, stream)
+        return {"index": update.index, **content, "finish_reason": piece.finish_reason}
+
+    def _content(self, update: Update, first: bool, stream: bool) -> Json:
+        raise NotImplementedError
+
+
+class ChatWriter(Writer):
+    prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def _content(self, update: Update, first: bool, stream: bool) -> Json:
+        message = {"role": "assistant"} if first else {}
+        message["content"] = update.piece.text
+        logprobs = None
+        if update.piece.logprobs is not None:
+            entries = [
+                self._entry(index, logprob)
+                | {"top_logprobs": [self._entry(*other) for other in top.items()]}
+                for index, logprob, top in scored(update.piece)
+            ]
+            logprobs = {"content": entries}
+        return {"delta" if stream else "message": message, "logprobs": logprobs}
+
+    def _entry(self, index: int, logprob: float) -> Json:
+        name, data = self._model.token_name(index), self._model.vocabulary.bytes_of(index)
+        return {"token": name, "logprob": finite(logprob), "bytes": list(data)}
+
+
+class CompletionWriter(Writer):
+    """`echoes` has the text to put before each prompt's samples, if they are to have one."""
+
+    prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+
+    def __init__(
+        self, model: Model, name: str, prompts: list[Prompt], n: int, echoes: list[str] | None
+    ) -> None:
+        super().__init__(model, name, prompts, n)
+        self._echoes = echoes
+        self._places: dict[int, tuple[Detokenizer, int]] = {}  # where each text has come to
+
+    def _content(self, update: Update, first: bool, stream: bool) -> Json:
+        number = update.index // self._n
+        prompt, echo = self._prompts[number], self._echoes[number] if self._echoes else ""
+        text = echo * first + update.piece.text
+        if update.piece.logprobs is None:
+            return {"text": text, "logprobs": None}
+        table: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
+        if update.scores:
+            rows = [(prompt.ids[0], None, {}), *scored(update.scores)]
+            self._extend(table, rows, self._model.decoder(), 0)
+        if first:
+            self._places[update.index] = self._model.decoder(prompt), len(echo)
+        decoder, offset = self._places[update.index]
+        offset = self._extend(table, scored(update.piece), decoder, offset)
+        self._places[update.index] = decoder, offset
+        return {"text": text, "logprobs": table}
+
+    def _extend(self, table: Json, rows: Any, decoder: Detokenizer, offset: int) -> int:
+        for index, logprob, top in rows:
+            known = logprob is not None
+            table["tokens"].append(self._model.token_name(index))
+            table["token_logprobs"].append(finite(logprob) if known else None)
+            table["top_logprobs"].append(
+                self._model.named({**top, index: logprob}) if known else None
+            )
+            table["text_offset"].append(offset)
+            offset += len(decoder.push(index))
+        return offset
+
+
+def scored(piece: Piece) -> Iterator[tuple[int, float, dict[int, float]]]:
+    """Each token, its log-probability and the likeliest tokens in its place."""
+    return zip(piece.token_ids, piece.logprobs or [], piece.top_logprobs or [], strict=True)

@@ -1,0 +1,40 @@
+"""Rank 0 has the sockets, and tells the other ranks each turn's commands.
+
+An idle service takes an empty turn every second, which is the heartbeat.
+"""
+
+import signal
+import threading
+from collections.abc import Callable
+
+from fastgen._ranks import Ranks
+from fastgen._serve.messages import Command, Report, from_json, to_json
+
+Turn = Callable[[list[Command]], Report]
+_END, _SIGNALLED = "end", "signalled"
+
+
+def leading(turn: Turn, ranks: Ranks, stop: Callable[[], object]) -> Turn:
+    """Rank 0's turn. It calls `stop` if another rank has been sent a signal."""
+
+    def shared_turn(commands: list[Command]) -> Report:
+        if ranks._first_text(to_json(commands) if commands else None) == _SIGNALLED:
+            stop()
+        return turn(commands)
+
+    return shared_turn if ranks.size > 1 else turn
+
+
+def dismiss(ranks: Ranks) -> None:
+    ranks._first_text(_END)
+
+
+def follow(turn: Turn, ranks: Ranks) -> None:
+    """Takes turns until rank 0 ends them, since running requests need every rank to finish."""
+    signalled = threading.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: signalled.set())
+    while (text := ranks._first_text(_SIGNALLED if signalled.is_set() else None)) != _END:
+        if text == _SIGNALLED:
+            signalled.clear()
+        turn([] if text in (None, _SIGNALLED) else from_json(text))

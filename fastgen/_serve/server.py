@@ -1,0 +1,138 @@
+"""Opens the ports, runs the protocols beside the engine, and shuts down in order."""
+
+import asyncio
+import logging
+import signal
+import socket
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from dataclasses import dataclass
+
+import uvicorn
+
+from fastgen._serve import zeromq
+from fastgen._serve.app import make_app
+from fastgen._serve.guard import Rules, is_loopback
+from fastgen._serve.messages import Command, Report
+from fastgen._serve.service import Service
+from fastgen.errors import ConfigError, FastGenError
+
+log = logging.getLogger("fastgen")
+READING_SECONDS = 10  # for clients to take their answers, once the engine has stopped
+
+
+@dataclass(frozen=True)
+class Settings:
+    host: str
+    port: int
+    api_key: str | None
+    max_body_bytes: int
+    zmq: tuple[str, int, int] | None  # the host, the port for requests and the one for text
+
+
+class _Uvicorn(uvicorn.Server):
+    def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
+        return nullcontext()  # ours close the engine first, and the ports last
+
+
+class Server(ExitStack):
+    """Holds the ports from when it is made, so that a clash is reported before the model loads."""
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__()
+        with ExitStack() as opened:
+            self._listener = opened.enter_context(_listen(settings.host, settings.port))
+            self.sockets = None
+            if settings.zmq:
+                host, *ports = settings.zmq
+                address = _resolve(host, "--zmq-host")[1]
+                self.sockets = zeromq.Sockets(address, *ports)
+                opened.callback(self.sockets.close)
+                if not is_loopback(address):
+                    log.warning("anyone who reaches the ZeroMQ ports can use and stop this server")
+            self.push(opened.pop_all())
+        address, port = self._listener.getsockname()[:2]
+        self.url = f"http://{f'[{address}]' if ':' in address else address}:{port}"
+        self._rules = Rules(settings.max_body_bytes, settings.api_key, is_loopback(address))
+        if not (self._rules.loopback or settings.api_key):
+            log.warning("anyone who reaches %s can use the model: set --api-key", self.url)
+
+    async def serve(self, service: Service, turn: Callable[[list[Command]], Report]) -> None:
+        """Returns once `service` has stopped, and has finished what was running."""
+        http = _Uvicorn(
+            uvicorn.Config(
+                make_app(service, self._rules),
+                lifespan="off",
+                ws="none",
+                log_config=None,
+                access_log=False,
+                proxy_headers=False,
+                timeout_keep_alive=75,  # longer than clients', so that they are the ones to close
+                timeout_graceful_shutdown=READING_SECONDS,
+            )
+        )
+        answering = asyncio.create_task(http.serve([self._listener]))
+        answering.add_done_callback(lambda _: service.stop())
+        protocol = replying = None
+        if self.sockets:
+            protocol = zeromq.Protocol(service, self.sockets)
+            replying = asyncio.create_task(protocol.serve())
+            ends = (s.last_endpoint.decode() for s in (self.sockets.replies, self.sockets.news))  # type: ignore[union-attr]
+            log.info("ZeroMQ takes requests at %s, and publishes at %s", *ends)
+        log.info("serving %s at %s", service.model.name, self.url)
+        try:
+            await service.run(turn)
+        except FastGenError:
+            await _linger()
+            raise
+        finally:
+            http.should_exit = True
+            await answering
+            if protocol and replying:
+                await protocol.finished()
+                replying.cancel()
+                with suppress(asyncio.CancelledError):
+                    await replying
+
+
+def stop_on_signals(service: Service) -> None:
+    """The first signal lets what is running finish. The second does not."""
+    loop = asyncio.get_running_loop()
+
+    def on_signals(handler: Callable[[], None]) -> None:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            loop.add_signal_handler(number, handler)
+
+    def first() -> None:
+        log.info("finishing the requests under way; a second signal ends them")
+        on_signals(lambda: service.abort("the server was stopped: try again later"))
+        service.stop()
+
+    on_signals(first)
+
+
+async def _linger() -> None:
+    """Lets /health tell of a dead engine for a moment, before the process exits."""
+    await asyncio.sleep(3)
+
+
+def _resolve(host: str, flag: str) -> tuple[socket.AddressFamily, str]:
+    try:
+        found = socket.getaddrinfo(host.strip("[]"), None, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        raise ConfigError(f"{flag} is {host!r}: give an address of this machine") from None
+    return min((family, str(address[0])) for family, *_, address in found)  # IPv4 first
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    family, address = _resolve(host, "--host")
+    try:
+        listener = socket.create_server((address, port), family=family, backlog=2048)
+    except OSError as error:
+        cause = (error.strerror or "").partition(" (")[0]
+        raise ConfigError(
+            f"HTTP cannot listen on {address} port {port} ({cause}): change --port or --host"
+        ) from None
+    # Connections inherit this. Without it, a token could wait for the last one's acknowledgement.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener

@@ -1,0 +1,132 @@
+"""alpaca_lora_4bit's protocol: requests on a REP socket, and the text so far on a PUB socket."""
+
+import asyncio
+from typing import Any
+
+import zmq
+import zmq.asyncio
+
+from fastgen._serve import frames
+from fastgen._serve.service import Job, Service
+from fastgen._serve.transformers_args import Sentinel, read_call
+from fastgen._text.prompts import Prompt
+from fastgen.errors import ConfigError, FastGenError, RequestError
+
+BACKLOG = 8192  # messages kept for a subscriber that has fallen behind
+
+
+class Sockets:
+    """Bound at once, so that a port in use is reported before the model loads."""
+
+    def __init__(self, address: str, port: int, pub_port: int) -> None:
+        self._context = zmq.asyncio.Context()
+        try:
+            self.replies = self._bind(zmq.REP, address, port, "--zmq-port")
+            self.news = self._bind(zmq.PUB, address, pub_port, "--zmq-pub-port")
+        except ConfigError:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self._context.destroy(linger=1000)
+
+    def _bind(self, kind: int, address: str, port: int, flag: str) -> zmq.asyncio.Socket:
+        socket = self._context.socket(kind)
+        socket.ipv6, socket.sndhwm = ":" in address, BACKLOG
+        socket.maxmsgsize = 4 * frames.MAX_BYTES  # past this, libzmq drops the sender unanswered
+        if kind == zmq.REP:
+            socket.rcvhwm = 4
+        # This turns off ZMTP 1.0, which has no greeting: a web page's POST could pass for it.
+        socket.zap_domain = b"fastgen"
+        try:
+            socket.bind(f"tcp://{f'[{address}]' if ':' in address else address}:{port or '*'}")
+        except zmq.ZMQError as error:
+            cause = zmq.strerror(error.errno or 0)
+            raise ConfigError(
+                f"ZeroMQ cannot listen on {address} port {port} ({cause}): "
+                f"change {flag} or --zmq-host"
+            ) from None
+        return socket
+
+
+class Protocol:
+    """Messages carry no request ids, so one job runs at a time."""
+
+    def __init__(self, service: Service, sockets: Sockets) -> None:
+        self._service, self._sockets = service, sockets
+        self._publisher: asyncio.Task[None] | None = None
+        self._job: Job | None = None
+        self._label: dict[str, int] = {}
+
+    async def serve(self) -> None:
+        while True:
+            parts = await self._sockets.replies.recv_multipart()
+            try:
+                if len(parts) != 1:
+                    raise RequestError(f"the message has {len(parts)} frames: send one")
+                kind, data = await self._answer(await asyncio.to_thread(frames.read, parts[0]))
+            except FastGenError as error:
+                kind, data = "rsp", f"error: {error}"
+            await self._sockets.replies.send(frames.write({"type": kind, "data": data}))
+
+    async def finished(self) -> None:
+        """Waits until the last job's end is published."""
+        if self._publisher:
+            await self._publisher
+
+    async def _answer(self, message: Any) -> tuple[str, str]:
+        match message.get("function") if isinstance(message, dict) else None:
+            case "generate":
+                try:
+                    return "generate_rsp", await self._generate(message)
+                except FastGenError as error:
+                    return "generate_rsp", f"error: {error}"
+            case "stop_generate":
+                if self._job and _label(message) in ({}, self._label):
+                    self._service.cancel(self._job)
+                    await self.finished()
+                return "stop_generate_rsp", "ok"
+            case "test":
+                return "test", "test ok."
+            case "exit":
+                self._service.stop()
+                return "exit_rsp", "ok"
+        return "rsp", "no function"
+
+    async def _generate(self, message: dict[str, Any]) -> str:
+        if self._publisher and not self._publisher.done():
+            return "already generating"
+        call = self._service.model, message.get("args", []), message.get("kwargs", {})
+        prompt, args, sentinels = await asyncio.to_thread(read_call, *call)
+        self._job = job = self._service.submit([prompt], args, stream=True)
+        self._label = _label(message)
+        self._publisher = asyncio.create_task(self._publish(job, prompt, sentinels))
+        return "ok"
+
+    async def _publish(self, job: Job, prompt: Prompt, sentinels: list[Sentinel]) -> None:
+        async def send(**message: Any) -> None:
+            await self._sockets.news.send(frames.TOPIC + frames.write(message | self._label))
+
+        # The new tokens are decoded on their own: clients put back the space that this drops.
+        decoder, tokens, text, end = self._service.model.decoder(), list(prompt.ids), "", {}
+        try:
+            async for updates in job.updates():
+                new = [token for update in updates for token in update.piece.token_ids]
+                for count, token in enumerate(new, 1):
+                    tokens.append(token)
+                    met = any(sentinel.ends(tokens) for sentinel in sentinels)
+                    last = met or (count == len(new) and updates[-1].piece.finish_reason)
+                    text += decoder.push(token) + (decoder.finish() if last else "")
+                    await send(type="generate", data=text)
+                    if met:
+                        return
+        except FastGenError as error:
+            end = {"error": str(error)}
+        finally:
+            self._service.cancel(job)
+            await send(type="generate_end", **end)
+
+
+def _label(message: dict[str, Any]) -> dict[str, int]:
+    """Our own client adds an id, to tell its job from the one before and the one after."""
+    return {"id": message["id"]} if type(message.get("id")) is int else {}

@@ -1,0 +1,131 @@
+"""A client for `fastgen serve --zmq`."""
+
+import secrets
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any
+
+from fastgen import _checks
+from fastgen._serve import frames
+from fastgen.errors import ConfigError, FastGenError, RequestError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+try:
+    import zmq
+except ImportError:
+    raise ConfigError("the client needs pyzmq: pip install 'fastgen-llm[serve]'") from None
+
+__all__ = ["ModelClient"]
+
+
+class ModelClient:
+    """Each call makes its own connections, so any thread may make one, and nothing needs closing.
+
+    `timeout` is the most seconds to wait for a sign of the server, not for a whole answer.
+    """
+
+    def __init__(
+        self,
+        port: int = 5555,
+        pub_port: int = 5556,
+        *,
+        host: str = "127.0.0.1",
+        timeout: float = 30.0,
+    ) -> None:
+        self._host = f"[{host.strip('[]')}]" if ":" in host else host
+        self._port = _checks.integer("port", port, 1, 65535, ConfigError)
+        self._pub_port = _checks.integer("pub_port", pub_port, 1, 65535, ConfigError)
+        self._milliseconds = int(1000 * _checks.real("timeout", timeout, 0.001, 1e6))
+
+    def generate(
+        self,
+        inputs: "str | Sequence[int] | Tensor",
+        callback: Callable[[str], object] | None = None,
+        **kwargs: Any,
+    ) -> str:
+        """Continues a text or ids, with keywords of transformers' `generate`, and returns the text.
+
+        `callback` is given all the text so far, after each token. If it raises, the job is stopped.
+        """
+        if not isinstance(inputs, str):
+            inputs = _checks.items("inputs", inputs, "a text, or token ids")
+        job, text = secrets.randbits(63), ""
+        with self._subscription() as messages:
+            answer = self._ask("generate", args=(), kwargs={"inputs": inputs, **kwargs}, id=job)
+            if answer == "already generating":
+                raise RequestError("the server is already generating: wait, or call stop()")
+            if answer != "ok":
+                raise RequestError(answer.removeprefix("error: "))
+            ours = (message for message in messages if message.get("id", job) == job)
+            try:
+                while (message := next(ours))["type"] != "generate_end":
+                    text = message["data"]
+                    if callback:
+                        callback(text)
+            except BaseException:
+                with suppress(FastGenError):
+                    self._ask("stop_generate", id=job)
+                raise
+        if "error" in message:
+            raise FastGenError(message["error"])
+        return text
+
+    def stop(self) -> None:
+        """Ends the running job, whoever began it. Its `generate` returns the text so far."""
+        self._ask("stop_generate")
+
+    def test(self) -> bool:
+        """Whether the server answers."""
+        try:
+            return self._ask("test") == "test ok."
+        except FastGenError:
+            return False
+
+    def _ask(self, function: str, **fields: Any) -> str:
+        with self._socket(zmq.REQ) as socket:
+            self._connect(socket, self._port)
+            socket.send(frames.write({"function": function, **fields}))
+            if not socket.poll(self._milliseconds):
+                raise self._silence(self._port)
+            return frames.read(socket.recv())["data"]
+
+    @contextmanager
+    def _subscription(self) -> Iterator[Iterator[dict[str, Any]]]:
+        events = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
+        with self._socket(zmq.SUB) as socket, socket.get_monitor_socket(events) as monitor:
+            socket.rcvhwm, socket.heartbeat_ivl = 0, self._milliseconds
+            socket.subscribe(frames.TOPIC)
+            try:
+                self._connect(socket, self._pub_port)
+                if not monitor.poll(self._milliseconds):
+                    raise self._silence(self._pub_port)
+                monitor.recv_multipart()
+                # What is published before the server has our subscription is lost. It is on its
+                # way now, and so arrives before a request that comes after a round trip.
+                self._ask("test")
+                yield self._messages(socket, monitor)
+            finally:
+                socket.disable_monitor()
+
+    def _messages(self, socket: zmq.Socket, monitor: zmq.Socket) -> Iterator[dict[str, Any]]:
+        while socket in zmq.select([socket, monitor], [], [])[0] or socket.poll(100):
+            yield frames.read(socket.recv().removeprefix(frames.TOPIC))
+        raise self._silence(self._pub_port)
+
+    def _socket(self, kind: int) -> zmq.Socket:
+        socket = zmq.Context.instance().socket(kind)
+        socket.linger, socket.ipv6 = 0, ":" in self._host
+        return socket
+
+    def _connect(self, socket: zmq.Socket, port: int) -> None:
+        try:
+            socket.connect(f"tcp://{self._host}:{port}")
+        except zmq.ZMQError:
+            raise ConfigError(f"host is {self._host!r}: give a name or an address") from None
+
+    def _silence(self, port: int) -> FastGenError:
+        return FastGenError(
+            f"no server answers at {self._host}:{port}: start `fastgen serve MODEL --zmq`"
+        )

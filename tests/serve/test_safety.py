@@ -1,0 +1,211 @@
+import asyncio
+import json
+import socket
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import openai
+import pytest
+
+from fastgen import FastGenError, GenArgs
+from fastgen._serve import server as server_module
+from fastgen._serve.messages import Cancel, Submit, from_json, to_json
+from tests.serve.helpers import NAME, PATIENCE, Local, until
+
+PATH, JSON = "/v1/completions", {"content-type": "application/json"}
+LONG = {"prompt": "a", "max_tokens": 200, "ignore_eos": True, "seed": 0}
+
+
+def test_an_api_key_guards_all_but_health(gen):
+    with Local(gen, api_key="secret") as server:
+        for path in ("/v1/models", "/metrics", "/openapi.json", "/tokenizer_info", "/nowhere"):
+            for value in (b"", b"Bearer wrong", b"Basic secret", b"Bearer \xff"):
+                assert server.http.get(path, headers={"authorization": value}).status_code == 401
+        assert server.post("/process", prompt="a").status_code == 401
+        assert server.http.get("/health").status_code == 200
+        with pytest.raises(openai.AuthenticationError):
+            server.openai("wrong").completions.create(model=NAME, prompt="a")
+        assert server.openai("secret").completions.create(model=NAME, prompt="a").choices
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"host": "page.example:8000"}, 403),
+        ({"host": "127.0.0.1.page.example"}, 403),
+        ({"content-type": "text/plain"}, 415),
+        ({"content-type": "text/plain; application/json"}, 415),
+        ({"content-type": "application/x-www-form-urlencoded"}, 415),
+        ({"content-type": ""}, 415),
+        ({"host": "localhost:8000"}, 200),
+        ({"host": "[::1]:8000"}, 200),
+        ({"host": "[::1]", "content-type": "application/json; charset=utf-8"}, 200),
+    ],
+)
+def test_a_web_page_cannot_drive_it(server, headers, status):
+    response = server.http.post(PATH, content='{"prompt": "a"}', headers=JSON | headers)
+    assert response.status_code == status
+
+
+def test_a_browser_that_asks_is_not_allowed(server):
+    asking = {"origin": "http://page.example", "access-control-request-method": "POST"}
+    response = server.http.options(PATH, headers=asking)
+    assert response.status_code == 405 and "access-control-allow-origin" not in response.headers
+
+
+@pytest.mark.parametrize(
+    ("body", "status", "named"),
+    [
+        (b" " * (2**20 + 1), 413, "--max-body-bytes"),
+        ([b" " * 2**19] * 3, 413, "--max-body-bytes"),
+        (b"[" * 100_000, 400, "nested"),
+        (b'{"prompt": "a", "metadata": %s}' % (b"[" * 16 + b"]" * 16), 400, "nested"),
+        (json.dumps(dict.fromkeys(map(str, range(1025)))).encode(), 400, "keys"),
+        (b'{"prompt": "a", "n": %s}' % (b"9" * 5000), 400, "not JSON"),
+        (b'{"prompt": "\xff"}', 400, "not JSON"),
+        (b'{"prompt": "a", "\\ud800": 1}', 400, ""),
+        (b'{"prompt": "a", "model": "\\ud800"}', 404, "model"),
+        (b"{", 400, "not JSON"),
+        (b"[]", 400, "object"),
+        (b"", 400, "object"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_body_has_limits(server, body, status, named):
+    response = server.http.post(PATH, content=body, headers=JSON)
+    assert response.status_code == status and named in response.json()["error"]["message"]
+
+
+def test_a_full_queue_gets_429_before_any_stream_and_then_has_room_again(gen):
+    with Local(gen, max_queue=4) as server:
+        with server.hold(), server.send(**LONG, n=3):
+            until(lambda: server.metric("sequences_waiting") == 3)
+            with pytest.raises(openai.RateLimitError):
+                server.openai().completions.create(model=NAME, prompt="a", n=2, stream=True)
+            assert server.post(PATH, prompt="a", n=5).status_code == 400
+        server.wait_until_idle()
+        assert len(server.ask(PATH, prompt="a", n=4)["choices"]) == 4
+
+
+@pytest.mark.parametrize("steps", [0, 5], ids=["queued", "running"])
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        (PATH, LONG | {"n": 12}),
+        (PATH, LONG | {"stream": True, "echo": True, "logprobs": 1}),
+        ("/process", {"prompt": "a", "max_new_tokens": 200, "seed": 0}),
+    ],
+)
+def test_a_disconnect_cancels_the_work_and_returns_the_pages(server, steps, path, body):
+    before = server.metric("requests_total", outcome="cancelled")
+    with server.hold(after=steps):
+        with server.send(path, **body):
+            until(lambda: server.metric("cache_pages_used" if steps else "sequences_waiting"))
+        server.wait_until_idle()
+    assert server.metric("requests_total", outcome="cancelled") == before + 1
+
+
+def test_half_a_body_and_then_nothing_harms_nobody(server):
+    with socket.create_connection(("127.0.0.1", server.port)) as half:
+        half.sendall(b"POST /process HTTP/1.1\r\nHost: localhost\r\nContent-Length: 99\r\n")
+        half.sendall(b"Content-Type: application/json\r\n\r\n{")
+        assert server.ask(PATH, prompt="a")["choices"]
+
+
+def test_a_client_that_never_reads_holds_up_neither_others_nor_the_shutdown(gen, monkeypatch):
+    monkeypatch.setattr(server_module, "READING_SECONDS", 0.1)
+    with ExitStack() as sockets, Local(gen, max_queue=40) as server:
+        # About 8 MB of events, which is more than the kernel's buffers take.
+        sockets.enter_context(server.send(**LONG, n=40, logprobs=20, stream=True))
+        until(lambda: server.metric("requests_total", outcome="finished"))
+        assert len(server.ask(PATH, prompt="a", n=40)["choices"]) == 40
+
+
+def test_others_are_served_while_long_prompts_are_tokenized(server, monkeypatch):
+    prompter, entered, leave = server.service.model.prompter, threading.Event(), threading.Event()
+
+    def slow(text, raw=prompter.raw):
+        if len(text) > 1000:
+            entered.set()
+            leave.wait(PATIENCE)
+        return raw(text)
+
+    monkeypatch.setattr(prompter, "raw", slow)
+    with ThreadPoolExecutor(8) as pool:
+        long = [pool.submit(server.post, PATH, prompt="a" * 50_000) for _ in range(8)]
+        assert entered.wait(PATIENCE)
+        assert server.ask(PATH, prompt="a")["choices"] and not any(f.done() for f in long)
+        leave.set()
+    assert {future.result().status_code for future in long} == {400}
+
+
+def test_the_tokenizer_lets_other_threads_run(server):
+    """With switching off, this thread can run before the other ends only if that frees the GIL."""
+    done, encode = threading.Event(), server.service.model.vocabulary.encode
+    thread = threading.Thread(target=lambda: (encode("a b " * 25_000), done.set()))
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(PATIENCE)
+    try:
+        thread.start()
+        overlapped = not done.is_set()
+    finally:
+        sys.setswitchinterval(interval)
+    thread.join()
+    assert overlapped
+
+
+def test_stopping_finishes_what_runs_and_refuses_the_rest(gen):
+    (expected,) = gen.generate(["a"], GenArgs(200, temperature=1, top_p=1, seed=0, ignore_eos=True))
+    with Local(gen) as server, ThreadPoolExecutor() as pool:
+        with server.hold(after=3):
+            answer = pool.submit(server.ask, PATH, **LONG)
+            until(lambda: server.metric("sequences_running"))
+            server.call(server.service.stop)
+            until(lambda: server.http.get("/health").status_code == 503)
+            assert server.post(PATH, prompt="a").status_code == 503
+        assert answer.result()["choices"][0]["text"] == expected.text
+        server.thread.join(PATIENCE)
+        assert not server.thread.is_alive()
+
+
+def test_a_dead_engine_fails_its_clients_and_health(gen, monkeypatch):
+    checked = threading.Event()
+    monkeypatch.setattr(server_module, "_linger", lambda: asyncio.to_thread(checked.wait, PATIENCE))
+    with Local(gen) as server, ThreadPoolExecutor() as pool, server.hold(after=3):
+        stream = server.openai().completions.create(
+            model=NAME, prompt="a", max_tokens=200, stream=True, logprobs=0, logit_bias={2: -100}
+        )
+        plain = pool.submit(server.post, PATH, **LONG)
+        zeromq = pool.submit(server.zmq().generate, "a", max_new_tokens=200, eos_token_id=[])
+        until(lambda: server.metric("sequences_running") + server.metric("sequences_waiting") == 3)
+        server.fault = RuntimeError("a kernel failed")
+        with pytest.raises(openai.APIError, match="engine has failed"):
+            list(stream)
+        assert plain.result().status_code == 503
+        with pytest.raises(FastGenError, match="engine has failed"):
+            zeromq.result()
+        assert server.http.get("/health").status_code == 503
+        checked.set()
+    assert "a kernel failed" in str(server.outcome)
+
+
+def test_metrics_count_the_work(server):
+    names = ("prompt_tokens_total", "generated_tokens_total", "request_seconds_count")
+    before = [server.metric(name) for name in names]
+    server.ask(PATH, prompt="abc", n=2, max_tokens=5, ignore_eos=True)
+    assert [server.metric(name) - old for name, old in zip(names, before, strict=True)] == [
+        4,
+        10,
+        1,
+    ]
+    assert server.metric("http_responses_total", route=PATH, status="200")
+
+
+def test_commands_reach_other_ranks_unchanged(server):
+    model = server.service.model
+    prompts = [model.prompter.raw("a"), model.prompter.chat([{"role": "user", "content": "b"}])]
+    args = GenArgs(seed=2**64 - 1, stop=["é"], stop_token_ids=[4], logit_bias={5: -float("inf")})
+    commands = [Submit(1, prompts, model.checked(prompts, args), 7, True, False), Cancel(0)]
+    assert from_json(to_json(commands)) == commands

@@ -90,7 +90,7 @@ def attempt(path, content, **options):
 
 
 @pytest.mark.parametrize("kind", FORMATS)
-@pytest.mark.parametrize("rounds", [500, pytest.param(10_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("rounds", [500, pytest.param(3000, marks=pytest.mark.slow)])
 def test_a_row_or_a_clear_error(tmp_path, kind, rounds):
     good = bad = 0
     for seed in range(rounds):

@@ -1,9 +1,12 @@
 """Tests the CUDA back end on this machine's GPU, then times it against transformers.
 
+Quantized weights, the int8 cache and an adapter are each timed against the plain model.
+
 Each part has its own process, since one bad access ends all of a process's work on the card.
 """
 
 import argparse
+import functools
 import json
 import os
 import subprocess
@@ -12,6 +15,7 @@ import tempfile
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
@@ -19,14 +23,20 @@ from typing import Any
 
 import torch
 
-from fastgen import FastGenError, _checks, _choose, _host
+from fastgen import FastGenError, GenArgs, _assemble, _checks, _choose, _host, mp_utils
+from fastgen._adapters import Adapter
 from fastgen._backends import xformers_attention
 from fastgen._bench import files, report
 from fastgen._bench.source import shape_of
 from fastgen._bench.table import columns
+from fastgen._bench.trial import Point, Workload
 from fastgen._cli.bench import _sizes
-from fastgen._model_args import ModelArgs
+from fastgen._model_args import ModelArgs, tensor_shapes
 from fastgen._options import Options
+from fastgen._quantized.packed import GROUP, Packed
+from fastgen._quantizing import quantized
+from fastgen._random_weights import RandomWeights
+from fastgen._scheduling.request import Request
 
 ROOT = Path(__file__).parent.parent
 TESTS = [*sorted(ROOT.glob("tests/ops/test_*.py")), *sorted(ROOT.glob("tests/cuda/test_*.py"))]
@@ -34,6 +44,8 @@ TESTS = [*sorted(ROOT.glob("tests/ops/test_*.py")), *sorted(ROOT.glob("tests/cud
 PYTEST = ["-m", "pytest", "-q", "-pno:cacheprovider", "-omarkers=slow\ntimeout", "-mnot slow"]
 NO_TESTS = 5  # pytest's status where a file has nothing for CUDA
 TARGET_SHARE = 0.8
+VARIANTS = ("plain", *GROUP, "int8-cache", "lora")
+LORA_RANK = 16
 
 
 @dataclass
@@ -92,8 +104,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         shape, device = shape_of(given.model), _choose.pick_device(given.device, "auto")
         files.make_folder("--json", given.json.parent)
         files.check_file("--json", given.json)
-        if given.transformers_only:
-            given.json.write_text(json.dumps(_time_transformers(given, shape, device)))
+        if given.only:
+            timer = _time_transformers if given.only == "transformers" else _time_variant
+            given.json.write_text(json.dumps(timer(given, shape, device)))
             return 0
         return _run_all(given, shape, device)
     except FastGenError as error:
@@ -111,9 +124,10 @@ def _parser() -> argparse.ArgumentParser:
     add("--output-length", type=int, default=64, help="default: %(default)s")
     add("--rounds", type=int, default=3, help="default: %(default)s")
     add("--tests", type=Path, nargs="*", default=TESTS, help="files, of which CUDA's tests run")
-    add("--seconds", type=int, default=450, help="for all parts together (default: %(default)s)")
+    add("--variants", nargs="*", choices=VARIANTS[1:], default=VARIANTS[1:], help="default: all")
+    add("--seconds", type=int, default=570, help="for all parts together (default: %(default)s)")
     add("--json", type=Path, default=Path("build/gpu.json"), help="default: %(default)s")
-    add("--transformers-only", action="store_true", help=argparse.SUPPRESS)
+    add("--only", choices=("transformers", *VARIANTS), help=argparse.SUPPRESS)
     return parser
 
 
@@ -124,7 +138,7 @@ def _run_all(given: argparse.Namespace, shape: ModelArgs, device: torch.device) 
 
     def test(file: Path) -> dict[str, Any]:
         left = max(1e-3, parts.deadline - time.monotonic())
-        share = 1 - given.seconds / 2 / left  # half of the time is kept for the timings
+        share = 1 - 0.6 * given.seconds / left  # the rest of the time is kept for the timings
         return parts.run([*PYTEST, "-kcuda", str(file.resolve())], share, (0, NO_TESTS))
 
     with ThreadPoolExecutor(min(8, _host.usable_cores())) as pool:  # they mostly compile kernels
@@ -135,22 +149,26 @@ def _run_all(given: argparse.Namespace, shape: ModelArgs, device: torch.device) 
     shared = [f"--device={device}", f"--rounds={given.rounds}"]
     shared += ["--batch-sizes=" + ",".join(map(str, given.batch_sizes))]
     attentions = _attentions(shape, device, facts)
+    variants = ["plain", *given.variants] if given.variants else []
     for index, attention in enumerate(attentions):
         bench = ["-m", "fastgen", "bench", model, "--random-weights", "--temperature=0", *shared]
         bench += [f"--prompt-lengths={given.prompt_length}", f"--attention={attention}"]
         bench += [f"--output-lengths={given.output_length}", "--replay=both"]
-        outcome = parts.time(bench, 1 / (len(attentions) - index + 0.5))
+        outcome = parts.time(bench, 1 / (len(attentions) - index + (1 + len(variants)) / 2))
         chosen = outcome.get("engine", {}).get("description")
         if chosen and attention != "auto" and f"{attention} attention" not in chosen:
             outcome["failure"] = f"it fell back on the {chosen}"
         parts.keep(f"{attention} attention", outcome)
-    peer = ["-m", "benchmarks.gpu", "--transformers-only", f"--model={model}", *shared]
+    peer = ["-m", "benchmarks.gpu", f"--model={model}", *shared]
     peer += [f"--prompt-length={given.prompt_length}", f"--output-length={given.output_length}"]
-    parts.keep("transformers", parts.time(peer, 1))
+    for index, name in enumerate(names := ["transformers", *variants]):
+        parts.keep(name, parts.time([*peer, f"--only={name}"], min(1, 1.5 / (len(names) - index))))
 
     facts["comparison"] = comparison = _compare(parts.outcomes)
     parts.save()
     print(_summary(comparison))
+    if variants:
+        print(_variants_summary({name: parts.outcomes[name] for name in variants}))
     print(f"wrote {given.json}", file=sys.stderr)
     return int(any(outcome["failure"] for outcome in parts.outcomes.values()))
 
@@ -210,6 +228,81 @@ def _time_transformers(
         rates = [rate(batch, given.output_length) for _ in range(given.rounds)]
         rows.append({"batch": batch, "decode_tokens_per_s": median(rates), "decode_rounds": rates})
     return {"version": transformers.__version__, "rows": rows}
+
+
+class _RandomCodes:
+    """Random quantized weights. Rounding billions would take minutes, so a few rows repeat."""
+
+    def __init__(self, shape: ModelArgs, scheme: str | None) -> None:
+        self._source = source = quantized(RandomWeights(shape), scheme)
+        self.args, self.dtype, self.schemes = shape, source.dtype, source.schemes
+        self._shapes = tensor_shapes(shape)
+
+    def read(
+        self, name: str, rows: range | None = None, cols: range | None = None
+    ) -> torch.Tensor | Packed:
+        if name not in self.schemes:
+            return self._source.read(name, rows, cols)
+        rows = range(self._shapes[name][0]) if rows is None else rows
+        few = self._source.read(name, rows[:16], cols)
+        return few[torch.arange(len(rows)) % len(few)]
+
+
+class _Adapted(Workload):
+    adapter: Adapter | None = None
+
+    def requests(self, point: Point) -> list[Request]:
+        for request in (requests := super().requests(point)):
+            request.adapter = self.adapter
+        return requests
+
+
+def _time_variant(
+    given: argparse.Namespace, shape: ModelArgs, device: torch.device
+) -> dict[str, Any]:
+    """Replayed decoding and prefill. All take Triton's attention, which reads either cache."""
+    options = Options(
+        max_batch=max(given.batch_sizes),
+        kv_dtype="int8" if given.only == "int8-cache" else None,
+        attention="triton" if device.type == "cuda" else "auto",
+    )
+    mp_utils._join(device)
+    source = _RandomCodes(shape, given.only if given.only in GROUP else None)
+    assembly = _assemble.start(source, options, device)
+    workload, rows = _Adapted(assembly, GenArgs(temperature=0)), []
+    with closing(assembly.engine) as engine:
+        if given.only == "lora":
+            noise = functools.cache(lambda *sizes: torch.randn(sizes) / 100)
+            pairs = {
+                name: (noise(LORA_RANK, sizes[1]), noise(sizes[0], LORA_RANK))
+                for name, sizes in tensor_shapes(shape).items()
+                if name.startswith("layers.") and len(sizes) == 2
+            }
+            workload.adapter = Adapter(pairs, b"")
+        for batch in given.batch_sizes:
+            workload.check(point := Point(batch, given.prompt_length, given.output_length, True))
+            trials = [workload.run(point) for _ in range(1 + given.rounds)][1:]  # one compiles
+            rates = [batch * len(trial.steps) / sum(trial.steps) for trial in trials]
+            prefills = [batch * given.prompt_length / trial.first_tokens[-1] for trial in trials]
+            row = {"batch": batch, "decode_tokens_per_s": median(rates), "decode_rounds": rates}
+            rows.append(row | {"prefill_tokens_per_s": median(prefills)})
+        if failed := [name for name, failure in engine.runner.ops.verdicts.items() if failure]:
+            raise FastGenError(f"{', '.join(failed)} failed the self-check: run `fastgen doctor`")
+    return {"rows": rows}
+
+
+def _variants_summary(outcomes: dict[str, dict[str, Any]]) -> str:
+    plain = {row["batch"]: row for row in outcomes["plain"].get("rows", [])}
+    lines = [["variant", "batch", "decode, tokens/s", "prefill"]]
+    for name, outcome in outcomes.items():
+        for row in outcome.get("rows", []):
+            base = plain.get(row["batch"])
+            cells = [
+                f"{row[key]:.1f}" + (f" ({row[key] / base[key]:.2f}x plain)" if base else "")
+                for key in ("decode_tokens_per_s", "prefill_tokens_per_s")
+            ]
+            lines.append([name, str(row["batch"]), *cells])
+    return columns(lines, left=1)
 
 
 def _compare(outcomes: dict[str, dict[str, Any]]) -> list[dict[str, Any]]:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from dataclasses import replace
 
 import torch
 
@@ -20,6 +21,7 @@ from fastgen.errors import ConfigError
 
 log = logging.getLogger("fastgen")
 ATTENTIONS = {"cpu": ("auto",), "cuda": CHOICES["attention"], "reference": ("auto", "xformers")}
+NO_INT8 = "xformers cannot read an int8 cache"
 
 
 def pick_device(device: str | torch.device | None, backend: str) -> torch.device:
@@ -78,6 +80,9 @@ def pick_backend(
         from fastgen._backends.cuda import choice
 
         attention = _attention_for_batch(options, max(ranks.gather_ints(shape.kv_heads)))
+        shape = replace(shape, int8_cache=options.kv_dtype == "int8")
+        if shape.int8_cache and attention == "auto":
+            log.info("passing over xformers attention: %s", NO_INT8)
         with ReferenceBackend(device, dtype, ranks).scope():
             return choice.choose(choice.Verdicts(device, dtype, shape, recheck), ranks, attention)
     if options.attention == "xformers":
@@ -104,6 +109,8 @@ def _kind(options: Options, device: torch.device) -> str:
             f"the {kind} back end has no {options.attention} attention: "
             f"drop --attention, or pass --backend {other}"
         )
+    if (options.attention, options.kv_dtype) == ("xformers", "int8"):
+        raise ConfigError(f"{NO_INT8}: drop --attention xformers, or --kv-dtype")
     if kind == "reference":
         if options.attention == "xformers" and (problem := xformers_attention.import_problem()):
             raise ConfigError(f"{problem}: install xformers 0.0.35, or drop --attention")

@@ -2,12 +2,13 @@
 
 import importlib.metadata
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from fastgen._backends.base import Backend
+from fastgen._backends.base import Backend, LowRank, Matrix
 from fastgen._backends.reference import ReferenceBackend
 from fastgen._batch import (
     BIAS_IDS,
@@ -19,6 +20,8 @@ from fastgen._batch import (
     Setting,
     State,
 )
+from fastgen._quantized.packed import GROUP
+from fastgen._quantized.rounding import quantize
 from fastgen._ranks import Ranks
 
 CONTEXT, VOCAB = 1280, 5000
@@ -35,6 +38,7 @@ class Shape:
     heads: int = 8
     kv_heads: int = 2
     head_dim: int = 128
+    int8_cache: bool = False
 
 
 class _Bench:
@@ -48,7 +52,8 @@ class _Bench:
         state.page_table[:3, :pages] = torch.arange(3 * pages, 0, -1).view(pages, 3).T
         self.state = State(table.to(ops.device), ops.page_size, CONTEXT)
         cache_shape = ops.cache_shape(3 * pages + 1, shape.kv_heads, shape.head_dim)
-        self.cache = ops.zeros(cache_shape, ops.cache_dtype).fill_(torch.nan)
+        nan = -1 if shape.int8_cache else torch.nan  # all bits set is a NaN scale
+        self.cache = ops.zeros(cache_shape, ops.cache_dtype).fill_(nan)
         self.angles = self.random(CONTEXT, shape.head_dim, dtype=torch.float32).cos()
         self._buffer = ops.zeros((Batch.capacity(4, 128),), torch.int32)
 
@@ -62,12 +67,23 @@ class _Bench:
         self._buffer[: len(encoded)] = encoded
         return Batch.over(self._buffer, self.state, feeds)
 
-    def product(self, rows: int, gated: bool, dtype: torch.dtype | None = None) -> Tensor:
-        matrix = self.ops.new_matrix(96 * (1 + gated), self.shape.dim, gated)
+    def matrix(
+        self, gated: bool = False, scheme: str = "", cols: int = 0, order: Tensor | None = None
+    ) -> Matrix:
+        """One with 96 outputs."""
+        values = self.random(96 * (1 + gated), cols := cols or self.shape.dim).cpu() / 32
+        like = replace(quantize(values, scheme), order=order) if scheme else None
+        matrix = self.ops.new_matrix(len(values), cols, gated, like)
         for first in range(0, matrix.rows, 96):
-            self.ops.write_rows(matrix, first, self.random(96, matrix.cols).cpu() / 32)
-        out = self.random(rows, 104, dtype=dtype)
-        self.ops.linear(out[:, :96], self.random(rows, matrix.cols), matrix)
+            self.ops.write_rows(matrix, first, (like or values)[first : first + 96])
+        return matrix
+
+    def product(
+        self, rows: int, matrix: Matrix, dtype: torch.dtype | None = None, add: bool = False
+    ) -> Tensor:
+        out = self.random(rows, 112, dtype=dtype) / 64
+        addend = self.random(rows, matrix.rows) if add else None
+        self.ops.linear(out[:, :96], self.random(rows, matrix.cols), matrix, addend)
         return out
 
     def layer(self, feeds: list[Feed]) -> tuple[Callable[[], None], Tensor, Tensor]:
@@ -83,11 +99,31 @@ class _Bench:
         return run, qkv, out
 
 
-def _embed(bench: _Bench) -> list[Tensor]:
-    table, out = bench.ops.new_matrix(20, bench.shape.dim), bench.random(11, bench.shape.dim)
-    bench.ops.write_rows(table, 0, bench.random(20, table.cols).cpu())
-    bench.ops.embed(out, table, 10, bench.batch(MIXED))
+def _embed(bench: _Bench, scheme: str = "") -> list[Tensor]:
+    out = bench.random(11, bench.shape.dim)
+    bench.ops.embed(out, bench.matrix(scheme=scheme), 10, bench.batch(MIXED))
     return [out]
+
+
+def _quantized(bench: _Bench, scheme: str) -> list[Tensor]:
+    """Few tokens with inputs enough to split, more with too few, and a prompt's worth."""
+    wide, ragged = bench.matrix(True, scheme), bench.matrix(False, scheme, 208)
+    return [bench.product(n, m, add=True) for n, m in ((3, wide), (40, ragged), (260, ragged))]
+
+
+def _order(bench: _Bench) -> list[Tensor]:
+    order = torch.arange(128, dtype=torch.int32) * 37 % 128
+    return [bench.product(3, bench.matrix(False, "int4", 112, order.where(order < 112, -1)))]
+
+
+def _low_rank(bench: _Bench) -> list[Tensor]:
+    ops, dim, out = bench.ops, bench.shape.dim, bench.random(19, 96)
+    down, up = (bench.random(2, *sizes).to("cpu", ops.dtype) for sizes in ((48, dim), (96, 16)))
+    weights = ops.place_low_rank(LowRank(down / 32, up, (64, 16, 16)))
+    bench.state.table[:3, Setting.ADAPTER] = torch.tensor([2, 0, 1])
+    slots = torch.arange(19, dtype=torch.int32, device=ops.device) % 3
+    ops.low_rank(out, bench.random(19, dim), weights, bench.state, slots)
+    return [out, bench.product(5, bench.matrix(), add=True)]
 
 
 def _add_norm(bench: _Bench) -> list[Tensor]:
@@ -146,16 +182,33 @@ def _graph(bench: _Bench) -> list[Tensor]:
     return [out]
 
 
+# Only some runs use these kernels.
+OPTIONAL: dict[str, Callable[[_Bench], list[Tensor]]] = {
+    **{scheme: partial(_quantized, scheme=scheme) for scheme in GROUP},
+    "int8_embed": partial(_embed, scheme="int8"),
+    "order": _order,
+    "low_rank": _low_rank,
+}
+READ_THE_CACHE = ("rope_cache", "attention", "graph")
 CHECKS: dict[str, Callable[[_Bench], list[Tensor]]] = {
     "embed": _embed,
     "add_norm": _add_norm,
-    "linear": lambda bench: [bench.product(1, False), bench.product(19, False, torch.float32)],
-    "swiglu": lambda bench: [bench.product(5, True)],
+    "linear": lambda bench: [
+        bench.product(1, bench.matrix()),
+        bench.product(19, bench.matrix(), torch.float32),
+    ],
+    "swiglu": lambda bench: [bench.product(5, bench.matrix(True))],
     "rope_cache": _attention,  # each back end has its own layout, so attention reads it back
     "attention": _attention,
     "sample": _sample,
     "graph": _graph,
+    **OPTIONAL,
 }
+
+
+def label_of(label: str, name: str, shape: Shape) -> str:
+    """What to call the check of op `name`, which is another check with another cache."""
+    return f"int8 {label}" if shape.int8_cache and name in READ_THE_CACHE else label
 
 
 def versions() -> dict[str, str | None]:
@@ -170,13 +223,20 @@ def versions() -> dict[str, str | None]:
 
 
 def check(ops: Backend, name: str, shape: Shape) -> str | None:
-    """What went wrong, or None. Running out of memory is no fault of an op, and is raised."""
-    wanted = CHECKS[name](
-        _Bench(ReferenceBackend(torch.device("cpu"), torch.float32, Ranks()), shape)
-    )
+    """What went wrong, or None. Running out of memory is no fault of an op, and is raised.
+
+    With `shape.int8_cache`, this sets `ops` to that cache.
+    """
+    reference = ReferenceBackend(torch.device("cpu"), torch.float32, Ranks())
+    if shape.int8_cache:
+        reference.cache_dtype = ops.cache_dtype = torch.int8
+    wanted = CHECKS[name](_Bench(reference, shape))
     tolerance = {torch.float32: 1e-4, torch.float16: 8e-3, torch.bfloat16: 5e-2}[ops.dtype]
     if ops.device.type == "cuda":  # the program may allow TF32, which is as coarse as float16
         tolerance = max(tolerance, 8e-3)
+    # A code at a tie may round the other way, and the native kernels round these products' inputs.
+    if (shape.int8_cache and name in READ_THE_CACHE) or name in (*GROUP, "order"):
+        tolerance = max(tolerance, 2e-2)
     try:
         found = [tensor.cpu() for tensor in CHECKS[name](_Bench(ops, shape))]
     except torch.OutOfMemoryError:

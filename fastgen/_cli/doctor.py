@@ -2,6 +2,9 @@
 
 import argparse
 import platform
+from collections.abc import Iterable
+from contextlib import closing
+from dataclasses import replace
 
 from fastgen import __version__
 from fastgen._options import CHOICES, Options
@@ -30,7 +33,7 @@ def run(given: argparse.Namespace) -> int:
     from fastgen._ranks import Ranks
 
     def say(name: str, value: object) -> None:
-        print(f"{name + ':':<28}{value}", flush=True)
+        print(f"{name + ':':<31}{value}", flush=True)
 
     options = Options(dtype=given.dtype, backend=given.backend, attention=given.attention)
     say("fastgen", __version__)
@@ -51,14 +54,25 @@ def run(given: argparse.Namespace) -> int:
     # Triton's interpreter gets bfloat16 wrong, which says nothing about the kernels.
     interpreted = (options.backend, device.type) == ("cuda", "cpu")
     dtype = _choose.pick_dtype(options, device, torch.float16 if interpreted else torch.bfloat16)
-    shape = selfcheck.Shape()
-    ops = _choose.pick_backend(options, device, dtype, shape, Ranks(), recheck=True)
-    names = [name for name in selfcheck.CHECKS if name != "graph" or ops.can_capture]
-    with ops.scope():
-        verdicts = ops.verdicts or {name: selfcheck.check(ops, name, shape) for name in names}
+    verdicts: dict[str, str | None] = {}
+
+    def check(options: Options, names: Iterable[str]) -> str:
+        """Adds to the verdicts, and describes the path that these options get."""
+        shape = selfcheck.Shape(int8_cache=options.kv_dtype == "int8")
+        ops = _choose.pick_backend(options, device, dtype, shape, Ranks(), recheck=not verdicts)
+        with closing(ops), ops.scope():
+            found = ops.verdicts or {
+                selfcheck.label_of(name, name, shape): selfcheck.check(ops, name, shape)
+                for name in names
+                if name != "graph" or ops.can_capture
+            }
+        verdicts.update(found)
+        decoding = "replayed" if ops.can_capture else "eager"
+        return f"{ops.describe()}; {str(dtype).removeprefix('torch.')}; {decoding} decoding"
+
+    chosen = check(options, selfcheck.CHECKS)
+    check(replace(options, kv_dtype="int8", attention="auto"), selfcheck.READ_THE_CACHE)
     for name, failure in verdicts.items():
         say(f"check {name}", f"FAILED: {failure}" if failure else "ok")
-    decoding = "replayed" if ops.can_capture else "eager"
-    say("chosen", f"{ops.describe()}; {str(dtype).removeprefix('torch.')}; {decoding} decoding")
-    ops.close()
+    say("chosen", chosen)
     return int(any(verdicts.values()))

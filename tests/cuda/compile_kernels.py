@@ -2,7 +2,8 @@
 
 python -m tests.cuda.compile_kernels sm_90 llama-3-8b codellama-34b:4:float16
 
-A model is name:ranks:dtype:head_dim. With --xformers, only that attention's kernels are compiled.
+A model is name:ranks:dtype:head_dim, and then any +features of `hollow_model`. With --xformers,
+only that attention's kernels are compiled, and with --only=a,b only kernels a and b.
 """
 
 import json
@@ -51,6 +52,7 @@ def facts(compiled):
         + len(re.findall(r"\b(?:STL|LDL)\b", code)),
         "wide_loads": sum(".128" in load for load in loads),
         "narrow_loads": sum(".U16" in load for load in loads),
+        "atomics": len(re.findall(r"\b(?:ATOM[GS]?|REDG?)\b", code)),
         "tensor_cores": sorted(set(re.findall(r"\bHG?MMA\b", code))),
     }
 
@@ -61,8 +63,10 @@ def main(card, *models):
     if "--xformers" in models:
         models, attention = [model for model in models if model != "--xformers"], "xformers"
         steps = {f"decode {n}": [Feed(0, 99, 100, 1)] * n for n in (1, 2, 3, 200, 201, 256)}
-    for model in models:
-        name, ranks, dtype, head_dim = (*model.split(":"), None, None, None)[:4]
+    only = [name for m in models if m.startswith("--only=") for name in m[7:].split(",")]
+    for model in (model for model in models if not model.startswith("--")):
+        shape, *features = model.split("+")
+        name, ranks, dtype, head_dim = (*shape.split(":"), None, None, None)[:4]
         sizes = {"head_dim": int(head_dim)} if head_dim else {}
         run, _ = hollow_model(
             name,
@@ -71,12 +75,15 @@ def main(card, *models):
             int(ranks or 1),
             getattr(torch, dtype or "bfloat16"),
             attention=attention,
+            features=features,
             **sizes,
         )
         for step, feeds in steps.items():
 
             def compile_only(kernel, launch, args, kwargs, place={"model": model, "step": step}):  # noqa: B006
                 if attention == "xformers" and "splitK" not in kernel.__name__:
+                    return
+                if only and kernel.__name__ not in only:
                     return
                 compiled = launch(*args, **kwargs, warmup=True)
                 if compiled.hash not in found:

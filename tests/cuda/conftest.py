@@ -1,4 +1,6 @@
 import pytest
+import torch
+import transformers
 
 from fastgen import FastGen, GenArgs
 from tests import tiny
@@ -33,6 +35,22 @@ def folder(tmp_path_factory):
 def expected(folder):
     with FastGen.build(folder, device="cpu", backend="reference") as gen:
         return gen.generate(PROMPTS, ARGS)
+
+
+@pytest.fixture(scope="session")
+def adapters(folder, tmp_path_factory):
+    """Two folders written by peft, which differ in rank and in what they adapt."""
+    peft, made = pytest.importorskip("peft"), {}
+    for name, rank, targets in (("a", 4, "all-linear"), ("b", 20, ["v_proj", "down_proj"])):
+        config = peft.LoraConfig(r=rank, target_modules=targets, init_lora_weights=False)
+        with torch.random.fork_rng([]):
+            torch.manual_seed(rank)
+            base = transformers.LlamaForCausalLM.from_pretrained(folder)
+            made[name] = tmp_path_factory.mktemp(name)
+            peft.get_peft_model(base, config).save_pretrained(
+                made[name], save_embedding_layers=False
+            )
+    return made
 
 
 def build(folder, **settings):

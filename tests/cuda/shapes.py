@@ -3,13 +3,17 @@
 from dataclasses import replace
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
+from fastgen._backends.base import LowRank
 from fastgen._backends.cuda.card import Card
 from fastgen._backends.cuda.ops import CudaBackend
 from fastgen._batch import Batch, Feed, State
+from fastgen._quantized.packed import GROUP
+from fastgen._quantized.rounding import quantize
 from fastgen._random_weights import SHAPES
 from fastgen._ranks import Ranks
-from fastgen._sharding import shard_of
+from fastgen._sharding import layer_cuts, shard_of
 from fastgen._weights import Layer, Weights
 from fastgen.model import Transformer
 
@@ -36,16 +40,36 @@ class NoCollectives(Ranks):
 
 
 def hollow_model(
-    name, device, card="sm_90", ranks=1, dtype=torch.bfloat16, layers=1, attention="triton", **sizes
-):
-    """A function that runs a step of these feeds, and the back end that it runs on."""
+    name, device, card="sm_90", ranks=1, dtype=torch.bfloat16, layers=1, attention="triton",
+    features=(), **sizes,
+):  # fmt: skip
+    """A function that runs a step of these feeds, and the back end that it runs on.
+
+    The features are a scheme, "order", "kv8" for an int8 cache, and "lora".
+    """
     args = replace(SHAPES[name], n_layers=layers, **sizes)
     ops = CudaBackend(torch.device("meta"), dtype, NoCollectives(0, ranks), attention)
     ops.device, ops.card = device, CARDS[card]
     ops._workspace = type(ops._workspace)(device)
-    shard, matrix = shard_of(args, 0, ranks), ops.new_matrix
+    ops._levels = ops.zeros((16,), torch.float32)
+    ops.cache_dtype = torch.int8 if "kv8" in features else dtype
+    shard, scheme = shard_of(args, 0, ranks), next((f for f in features if f in GROUP), None)
+
+    def matrix(rows, cols, gated=False, scheme=scheme, ordered="order" in features):
+        with _disable_current_modes():
+            like = quantize(torch.zeros(1, cols), scheme) if scheme else None
+        if ordered:
+            like = replace(like, order=ops.zeros((like.width,), torch.int32))
+        return ops.new_matrix(rows, cols, gated, like)
+
+    def low_rank(cut):
+        sizes = tuple(map(len, cut.parts.values()))
+        down = ops.zeros((2, 16 * len(sizes), len(cut.cols)), dtype)
+        return LowRank(down, ops.zeros((2, sum(sizes), 16), dtype), sizes)
+
     queries, keys = len(shard.heads) * args.head_dim, len(shard.kv_heads) * args.head_dim
-    norm, table = ops.zeros((args.dim,), torch.float32), matrix(len(shard.ids), args.dim)
+    norm = ops.zeros((args.dim,), torch.float32)
+    table = matrix(len(shard.ids), args.dim, False, scheme and "int8", False)
     layer = Layer(
         attention_norm=norm,
         qkv=matrix(queries + 2 * keys, args.dim),
@@ -57,9 +81,13 @@ def hollow_model(
     model = Transformer(
         Weights(args, shard, table, [layer] * layers, norm, table), ops, args.max_seq_len, 256
     )
+    if "lora" in features:
+        cuts = layer_cuts(args, shard).items()
+        model._low_ranks = [{product: low_rank(cut) for product, cut in cuts}] * layers
     state = State(
         ops.zeros(State.shape(256, 64, args.max_seq_len), torch.int32), 64, args.max_seq_len
     )
-    cache = ops.zeros((layers, *ops.cache_shape(8001, len(shard.kv_heads), args.head_dim)), dtype)
+    pages = ops.cache_shape(8001, len(shard.kv_heads), args.head_dim)
+    cache = ops.zeros((layers, *pages), ops.cache_dtype)
     buffer = ops.zeros((Batch.capacity(256, ops.step_tokens),), torch.int32)
     return lambda feeds: model._forward(Batch.over(buffer, state, feeds), cache), ops

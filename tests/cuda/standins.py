@@ -112,7 +112,9 @@ class StandInDevice:
     @contextmanager
     def graph(self, graph, pool, stream, capture_error_mode):
         assert capture_error_mode == "thread_local"
-        assert all(other.pool is pool for other in self.graphs), "graphs must share one pool"
+        live = [other for other in self.graphs if not other.destroyed]
+        assert all(other.pool is pool for other in live), "graphs must share one pool"
+        assert live or all(other.pool is not pool for other in self.graphs), "this pool is gone"
         self.drain(self.done + len(self.pending))  # torch synchronises first
         graph.pool, self.capturing = pool, graph.work
         self.graphs.append(graph)
@@ -153,7 +155,7 @@ class _Stream:
 
 class _Graph:
     def __init__(self, device):
-        self.device, self.work, self.pool = device, [], None
+        self.device, self.work, self.pool, self.destroyed = device, [], None, False
 
     def replay(self):
         assert self.work, "this graph is empty, or was reset"
@@ -161,7 +163,8 @@ class _Graph:
         self.device.submit(self.work)
 
     def reset(self):
-        self.work = []
+        self.destroyed_while_queued = any(item in self.device.pending for item in self.work)
+        self.work, self.destroyed = [], True
 
 
 class _Mark:

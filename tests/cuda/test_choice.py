@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -57,6 +58,56 @@ def test_wrong_and_crashing_kernels_are_replaced_with_a_warning(
         assert (
             "triton attention failed its self-check (RuntimeError: no kernel image)" in caplog.text
         )
+
+
+def test_broken_kernels_for_packed_weights_and_adapters_are_replaced(
+    folder, adapters, monkeypatch, caplog
+):
+    monkeypatch.setattr(f"{CUDA}.low_rank.apply", lambda out, *_: out.zero_())
+    for name in (
+        "quantized.multiply",
+        "rowwise.embed",
+        "rowwise.rope_cache",
+        "sampling.sample",
+        "attention.prepare",
+    ):
+        monkeypatch.setattr(f"{CUDA}.{name}", broken)
+    settings, args = {"quantize": "int4", "kv_dtype": "int8"}, replace(ARGS[0], adapter="a")
+    with FastGen.build(folder, device="cpu", backend="reference", lora=adapters, **settings) as gen:
+        wanted = gen.generate(PROMPTS[:1], args)
+    with build(folder, **settings) as gen:
+        gen.add_adapter("a", adapters["a"])
+        assert_same(gen.generate(PROMPTS[:1], args), wanted, 1e-2)
+    for name in ("int4", "int8_embed", "low_rank", "int8 rope_cache", "int8 triton attention"):
+        assert caplog.text.count(f" {name} failed its self-check") == 1
+
+
+def test_only_the_kernels_in_use_are_checked(folder, adapters, checked):
+    def optional():
+        return sorted(name for name in checked if name in selfcheck.OPTIONAL)
+
+    with build(folder) as gen:
+        assert optional() == []
+        for name, path in adapters.items():
+            gen.add_adapter(name, path)
+        assert optional() == ["low_rank"]
+    checked.clear()
+    build(folder, quantize="nf4", lora=adapters).close()
+    assert checked == ["nf4"]
+    build(folder, quantize="int4").close()
+    assert optional() == ["int4", "int8", "int8_embed", "nf4"]
+    checked.clear()
+    build(folder, kv_dtype="int8").close()
+    assert checked[:2] == ["rope_cache", "attention"] and optional() == []
+
+
+def test_xformers_never_gets_an_int8_cache(folder, checked, caplog):
+    caplog.set_level(logging.INFO, "fastgen")
+    build(folder, attention="auto", dtype="float16", kv_dtype="int8").close()
+    assert "cannot read an int8 cache" in caplog.text and "with triton attention" in caplog.text
+    for backend in ("cuda", "reference"):
+        with pytest.raises(ConfigError, match="int8 cache: drop --attention xformers"):
+            build(folder, backend=backend, attention="xformers", kv_dtype="int8")
 
 
 def test_the_other_attention_takes_over(folder, monkeypatch, caplog):
@@ -200,6 +251,8 @@ def test_doctor_reports_versions_checks_and_the_path(capsys, monkeypatch):
         "triton:",
         "CPU kernels:",
         "check graph:",
+        "check nf4:",
+        "check int8 attention:",
         "cpu back end",
         "replayed",
     ):
@@ -213,3 +266,5 @@ def test_doctor_reports_versions_checks_and_the_path(capsys, monkeypatch):
     )
     report = capsys.readouterr().out
     assert "FAILED: off" in report and "check triton attention:" in report
+    for name in (*selfcheck.OPTIONAL, "int8 rope_cache", "int8 triton attention"):
+        assert f"check {name}:" in report

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from tests import tiny
 from tests.conftest import ROOT
 from tests.cuda.conftest import ARGS, PROMPTS, assert_same, build
 from tests.interpreter import DEVICE, needs_gpu, needs_interpreter
+from tests.ops.conftest import slow
 from tests.ranks import launch
 
 needs_xformers = pytest.mark.skipif(
@@ -29,6 +31,19 @@ def test_tokens_and_scores_equal_the_reference(folder, expected):
         assert ("graph" in [phase.name for phase in gen.stats.phases]) == (DEVICE.type == "cuda")
         (scores,) = gen.score(PROMPTS[:1], [expected[0].token_ids])
         assert scores == pytest.approx(expected[0].logprobs, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "kv_dtype"), [slow("int8", None), ("int4", "int8"), slow("nf4", None)]
+)
+def test_packed_weights_and_mixed_adapters_equal_the_reference(folder, adapters, scheme, kv_dtype):
+    settings = {"quantize": scheme, "kv_dtype": kv_dtype, "lora": adapters}
+    args = [replace(ARGS[0], adapter=name) for name in ("b", None, "a")]
+    with FastGen.build(folder, device="cpu", backend="reference", **settings) as plain:
+        wanted = [plain.generate([p], a)[0] for p, a in zip(PROMPTS, args, strict=True)]
+    with build(folder, **settings) as gen:
+        assert not any(gen._engine.runner.ops.verdicts.values())
+        assert_same(gen.generate(PROMPTS, args), wanted, 1e-2 if kv_dtype else 1e-4)
 
 
 def test_a_stop_token_ends_a_request_whose_next_step_is_already_queued(folder, expected):
@@ -130,6 +145,19 @@ def test_no_step_waits_for_the_device_and_close_frees_it(folder):
         finally:
             torch.cuda.set_sync_debug_mode("default")
     assert torch.cuda.memory_allocated() - before < (held - before) / 2
+
+
+@needs_gpu
+def test_real_graphs_are_captured_again_when_adapters_change(folder, adapters, expected):
+    with build(folder) as gen:
+        held = []
+        for _ in range(4):
+            gen.add_adapter("a", adapters["a"])
+            assert_same(gen.generate(PROMPTS, ARGS), expected)
+            gen.remove_adapter("a")
+            assert_same(gen.generate(PROMPTS, ARGS), expected)
+            held.append(torch.cuda.memory_allocated())
+        assert held[-1] <= held[1]
 
 
 @needs_gpu

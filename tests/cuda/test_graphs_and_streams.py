@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from fastgen import GenArgs
+from fastgen import FastGen, GenArgs
 from fastgen._backends import selfcheck, xformers_attention
 from fastgen._backends.cuda.ops import CudaBackend
 from fastgen._engine.runner import Runner
@@ -14,6 +14,7 @@ from fastgen._ranks import Ranks
 from tests.cuda.conftest import ARGS, PROMPTS, assert_same, build
 from tests.cuda.standins import HostSync, StandInDevice
 from tests.interpreter import needs_interpreter
+from tests.ops.conftest import slow
 
 pytestmark = needs_interpreter
 
@@ -27,6 +28,7 @@ def stand_in(folder, monkeypatch):
         old = gen._engine.runner
         device = StandInDevice(old.ops, monkeypatch, deferred)
         gen._engine.runner = Runner(old.model, old.ops, old.cache, old.state)  # pins its buffers
+        gen._engine.runner.seats = old.seats
         return gen, gen._engine.runner, device
 
     yield make
@@ -60,6 +62,36 @@ def test_slots_and_pages_change_hands_while_steps_are_in_flight(stand_in, expect
     found = gen.generate(PROMPTS, [early, *ARGS[1:]])
     assert_same(found[1:], expected[1:])
     assert found[0].finish_reason == "stop" and gen._engine.scheduler.pool.all_back()
+
+
+@pytest.mark.parametrize(
+    ("deferred", "settings"), [slow(False, {}), (True, {"quantize": "int4", "kv_dtype": "int8"})]
+)
+def test_adapters_come_and_go_while_steps_are_in_flight(
+    stand_in, folder, adapters, deferred, settings
+):
+    def story(gen):
+        args = replace(ARGS[0], gen_length=2)
+        running = gen.stream(PROMPTS[0], replace(args, gen_length=9, adapter="b"))
+        events = [next(running), next(running)]
+        gen.add_adapter("a", adapters["a"])
+        gen.remove_adapter("b")  # its request goes on with it
+        found = gen.generate(PROMPTS[1:2], replace(args, adapter="a"))
+        found += gen.generate(PROMPTS[1:2], args)  # the same graph, with another mix
+        gen.remove_adapter("a")
+        return found, [token for event in [*events, *running] for token in event.token_ids]
+
+    settings = settings | {"lora": {"b": adapters["b"]}}
+    with FastGen.build(folder, device="cpu", backend="reference", **settings) as plain:
+        wanted, streamed = story(plain)
+    gen, _, device = stand_in(deferred, **settings)
+    found = story(gen)
+    assert_same(found[0], wanted, 1e-2)
+    assert found[1] == streamed and wanted[0].logprobs != pytest.approx(
+        wanted[1].logprobs, abs=0.02
+    )
+    old = [graph for graph in device.graphs if graph.destroyed]
+    assert len(old) >= 2 and not any(graph.destroyed_while_queued for graph in old)
 
 
 @pytest.mark.parametrize("attention", ["triton", "xformers"])

@@ -64,6 +64,8 @@ def check_all(device):
     for feeds in STEPS.values():
         for ranks in (1, 4):
             assert "_sample" in work_of(feeds, device, ranks=ranks)
+        for features in (["int8", "kv8"], ["int4", "order", "lora"], ["nf4"], ["lora"]):
+            assert "_sample" in work_of(feeds, device, features=features)
     for fault in FAULTS:
         with pytest.raises((RuntimeError, AssertionError, NotImplementedError)):
             work_of(STEPS["decode 1"], device, fault)
@@ -89,6 +91,12 @@ def test_on_fake_cuda_steps_pass_and_planted_faults_do_not(tmp_path):
 @pytest.mark.parametrize(("step", "count"), [("decode 1", 10), ("decode 256", 9)])
 def test_a_decode_layer_takes_at_most_ten_launches(step, count):
     assert len(work_of(STEPS[step], layers=2)) - len(work_of(STEPS[step], layers=1)) == count
+
+
+def test_packed_weights_and_adapters_decode_in_kernels_alone():
+    names = work_of(STEPS["decode 1"], features=["int4", "order", "kv8", "lora"])
+    assert {"_multiply", "_reorder", "_shrink", "_expand"} <= set(names)
+    assert not [name for name in names if name.startswith("aten")]
 
 
 def test_xformers_decodes_without_reading_a_value():

@@ -21,6 +21,10 @@ ATTENTIONS = [*KINDS, "cuda-triton-split", "cuda-xformers", "masked-xformers"]
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 @pytest.fixture(params=DTYPES, ids=lambda dtype: str(dtype)[6:])
 def dtype(request):
     return request.param

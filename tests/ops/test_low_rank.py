@@ -29,6 +29,8 @@ def addends(ops, x, down, up, sizes, slots):
 )
 def test_each_row_gets_its_own_adapter(backend, kind, dtype, sizes, rank, inputs, slots):
     ops, x = backend(kind, dtype), random(len(slots), inputs)
+    if (ops.name, ops.device.type, rank) == ("cuda", "cpu", 48) and dtype != torch.float16:
+        pytest.skip("this case is slow to interpret, and one dtype checks its indexing")
     down, up = random(2, len(sizes) * rank, inputs) / 16, random(2, sum(sizes), rank)
     wanted = torch.zeros(len(x), sum(sizes))
     for row, slot in enumerate(slots):
@@ -38,6 +40,16 @@ def test_each_row_gets_its_own_adapter(backend, kind, dtype, sizes, rank, inputs
     found = addends(ops, x, down, up, sizes, slots)
     assert_close(found, wanted, ops.activation_dtype)
     assert not found[[i for i, slot in enumerate(slots) if slot in (1, 4)]].any()
+
+
+@pytest.mark.parametrize("kind", [*KINDS, "cuda-triton-split"])
+def test_an_adapter_that_overflows_harms_no_other_row(backend, kind):
+    ops, x, slots = backend(kind, torch.float16), random(4, 800), [0, 2, 1, 3]
+    down, up = random(2, 16, 800) / 16, random(2, 300, 16)
+    down[0] = up[0] = torch.inf
+    wanted = x @ down[1].T @ up[1].T * torch.tensor([1, 0, 0, 1])[:, None]
+    found = addends(ops, x, down, up, (300,), slots)
+    assert_close(found[[0, 2, 3]], wanted[[0, 2, 3]], ops.activation_dtype)
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -56,11 +56,50 @@ def assert_near(found, wanted, ops, scheme, exact_inputs=False):
 )
 def test_products(backend, kind, scheme, dtype, rows, inputs, outputs, gated):
     ops = backend(kind, dtype)
+    if (ops.name, ops.device.type, dtype, rows) == ("cuda", "cpu", torch.float32, 70):
+        pytest.skip("hundreds of small tiles are slow to interpret, and 19 rows cross one too")
     weights = quantize(random(outputs * (1 + gated), inputs) / inputs**0.5, scheme)
     x, addend = random(rows, inputs), random(rows, len(weights), seed=1)
     assert_near(product(ops, x, weights, gated), expected(x, weights, gated), ops, scheme)
     found = product(ops, x, weights, gated, addend)
     assert_near(found, expected(x, weights, gated, addend), ops, scheme)
+
+
+@pytest.mark.parametrize(("rows", "gated"), [(2, False), (17, True)])
+def test_cuda_splits_the_inputs_of_a_small_product(backend, scheme, rows, gated):
+    ops = backend("cuda-triton-split", torch.float16)
+    weights, x, addend = (
+        quantize(random(40, 1600) / 40, scheme),
+        random(rows, 1600),
+        random(rows, 40),
+    )
+    assert ops.card.splits(1, 1600 // 4) == 3
+    found = product(ops, x, weights, gated, addend)
+    assert_near(found, expected(x, weights, gated, addend), ops, scheme)
+
+
+@pytest.mark.parametrize(("gated", "cols"), [(False, range(70)), (True, range(5, 100))])
+def test_cuda_widens_blocks_for_many_rows(backend, monkeypatch, scheme, gated, cols):
+    ops = backend("cuda-triton", torch.float16)
+    monkeypatch.setattr("fastgen._backends.cuda.quantized.FUSED_TOKENS", 2)
+    monkeypatch.setattr("fastgen._backends.cuda.quantized.WIDENED_ELEMENTS", 1)  # 128 rows, and 6
+    weights = quantize(random(134, 100) / 10, scheme).narrow(cols)
+    x, addend = random(3, len(cols)), random(3, 134)
+    found = product(ops, x, weights, gated, addend)
+    assert_near(found, expected(x, weights, gated, addend), ops, scheme)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("fused", [0, 256])
+def test_logits_are_not_rounded_to_16_bits(backend, monkeypatch, kind, fused):
+    ops = backend(kind, torch.bfloat16)
+    if ops.name == "cuda":
+        monkeypatch.setattr("fastgen._backends.cuda.quantized.FUSED_TOKENS", fused)
+    weights, x = quantize(random(30, 64), "int8"), random(2, 64)
+    with guarded(ops, 2, 30, dtype=torch.float32) as out:
+        ops.linear(out, given(ops, x), matrix(ops, weights))
+    assert_close(out, expected(x, weights), torch.bfloat16)
+    assert (out != out.bfloat16()).any()
 
 
 @pytest.mark.parametrize("kind", KINDS)

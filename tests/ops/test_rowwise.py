@@ -3,7 +3,7 @@ import torch
 
 from fastgen._backends import selfcheck
 from fastgen._batch import Feed
-from tests.ops.conftest import KINDS
+from tests.ops.conftest import DTYPES, KINDS, slow
 from tests.ops.harness import (
     CANARY,
     assert_close,
@@ -106,5 +106,12 @@ def test_take_rows(backend, kind):
 
 def test_the_self_check_passes(backend, kind, dtype):
     ops, shape = backend(kind, dtype), selfcheck.Shape(dim=48, heads=2, kv_heads=1, head_dim=16)
-    failures = {name: selfcheck.check(ops, name, shape) for name in selfcheck.CHECKS}
-    assert failures == dict.fromkeys(selfcheck.CHECKS)
+    names = [name for name in selfcheck.CHECKS if name not in selfcheck.OPTIONAL]
+    assert {name: selfcheck.check(ops, name, shape) for name in names} == dict.fromkeys(names)
+
+
+@pytest.mark.parametrize("dtype", [*map(slow, DTYPES[:2]), DTYPES[2]], ids=str)
+def test_the_self_check_of_optional_kernels_passes(backend, kind, dtype):
+    ops, shape = backend(kind, dtype), selfcheck.Shape(48, 2, 1, 16, int8_cache=True)
+    names = [*selfcheck.OPTIONAL, "attention"]
+    assert {name: selfcheck.check(ops, name, shape) for name in names} == dict.fromkeys(names)

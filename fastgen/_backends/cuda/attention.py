@@ -93,6 +93,7 @@ def _attend(
     DECODING: tl.constexpr, SPLIT: tl.constexpr,
 ) -> None:  # fmt: skip
     kv_head = tl.program_id(1)
+    int8: tl.constexpr = keys.dtype.element_ty == tl.int8
     if DECODING:
         blocks: tl.constexpr = (GROUP + ROWS - 1) // ROWS
         sequence, first_row = tl.program_id(0) // blocks, tl.program_id(0) % blocks * ROWS
@@ -138,7 +139,8 @@ def _attend(
     for masked in tl.static_range(2):
         for start in range(common if masked else begin, end if masked else common, KEYS):
             page = tl.load(pages + start // PAGE).to(tl.int64)
-            tile = ((page * PAGE + start % PAGE) * KV_HEADS + kv_head) * DIM
+            page *= PAGE * KV_HEADS * (DIM + 4 if int8 else DIM)
+            tile = page + (start % PAGE * KV_HEADS + kv_head) * DIM
             offsets = tl.arange(0, KEYS)[:, None] * (KV_HEADS * DIM) + columns[None, :]
             at = start + tl.arange(0, KEYS)
             if masked or DIM < PADDED:
@@ -147,19 +149,29 @@ def _attend(
                 value = tl.load(values + tile + offsets, used, other=0)
             else:
                 key, value = tl.load(keys + tile + offsets), tl.load(values + tile + offsets)
+            if int8:  # the codes are multiplied as they are, and their scales go on the scores
+                page += PAGE * KV_HEADS * DIM
+                entries = (start % PAGE + tl.arange(0, KEYS)) * KV_HEADS + kv_head
+                key_scales = _scales(keys + page, entries, at < end)
+                value_scales = _scales(values + page, entries, at < end)
+                key, value = _widened(key, query.dtype), _widened(value, query.dtype)
             scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
+            if int8:
+                scores *= key_scales
             if masked:
                 seen = at[None, :] <= tl.minimum(past + rows // GROUP, end - 1)[:, None]
                 scores = tl.where(seen, scores, float("-inf"))
             new_top = tl.maximum(top, tl.max(scores, 1))
             weights, fading = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
             total, top = total * fading + tl.sum(weights, 1), new_top
+            if int8:
+                weights *= value_scales * 128  # or float16 would lose the small ones
             mixed = tl.dot(
                 weights.to(value.dtype), value, mixed * fading[:, None], input_precision="ieee"
             )
 
     total = tl.maximum(total, 1e-30)
-    mixed = mixed / total[:, None]
+    mixed = mixed / (total * 128 if int8 else total)[:, None]
     if SPLIT:
         row = (token - first) * (GROUP * KV_HEADS) + head
         part = parts + (row * tl.num_programs(2) + tl.program_id(2)) * (PADDED + 4)
@@ -168,6 +180,16 @@ def _attend(
     else:
         starts = (token * (GROUP * KV_HEADS) + head) * DIM
         tl.store(out + starts[:, None] + columns[None, :], mixed.to(out.dtype.element_ty), inside)
+
+
+@triton.jit
+def _scales(first: tl.tensor, entries: tl.tensor, used: tl.tensor) -> tl.tensor:
+    return tl.load(first.to(tl.pointer_type(tl.float32)) + entries, used, other=0)[None, :]
+
+
+@triton.jit
+def _widened(codes: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    return codes.to(tl.float32).to(dtype)
 
 
 @triton.jit

@@ -6,7 +6,7 @@ import json
 import logging
 import os
 import shutil
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -38,7 +38,8 @@ class Verdicts:
     found: dict[str, str | None] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        facts = (Card.of(self.device), selfcheck.versions(), self.dtype, self.shape)
+        shape = replace(self.shape, int8_cache=False)  # labels tell the caches apart
+        facts = (Card.of(self.device), selfcheck.versions(), self.dtype, shape)
         digest = hashlib.sha256(repr(facts).encode())
         for source in sorted(Path(__file__).parent.parent.rglob("*.py")):
             digest.update(source.read_bytes())
@@ -76,12 +77,18 @@ def choose(verdicts: Verdicts, ranks: Ranks, asked: str) -> CudaBackend:
     device, dtype, shape = verdicts.device, verdicts.dtype, verdicts.shape
     say = log if ranks.rank == 0 else logging.Logger("silent", logging.CRITICAL)
 
-    def passes(label: str, name: str, attention: str, failed: frozenset[str], instead: str) -> bool:
-        failure = ranks.together(lambda: verdicts.failure(label, name, attention, failed))
-        if failure:
+    def passes_here(
+        label: str, name: str, attention: str, failed: frozenset[str], instead: str
+    ) -> bool:
+        label = selfcheck.label_of(label, name, shape)
+        if failure := verdicts.failure(label, name, attention, failed):
             remedy = "" if verdicts.fresh else ": run `fastgen doctor` to have it checked again"
             log.warning("%s failed its self-check (%s), so %s%s", label, failure, instead, remedy)
-        return not any(ranks.gather_ints(failure is not None))
+        return failure is None
+
+    def passes(label: str, name: str, attention: str, failed: frozenset[str], instead: str) -> bool:
+        passed = ranks.together(lambda: passes_here(label, name, attention, failed, instead))
+        return all(ranks.gather_ints(passed))
 
     failed = frozenset(
         name
@@ -89,8 +96,8 @@ def choose(verdicts: Verdicts, ranks: Ranks, asked: str) -> CudaBackend:
         if not passes(name, name, "torch", frozenset(), "plain torch does it")
     )
     order = ["triton", "xformers"] if asked == "triton" else ["xformers", "triton"]
-    attention = "torch"
-    for kind, other in zip(order, [order[1], "plain torch"], strict=True):
+    order, attention = ["triton"] if shape.int8_cache else order, "torch"
+    for kind, other in zip(order, [*order[1:], "plain torch"], strict=True):
         if kind == "xformers":
             problem = xformers_attention.kernel_problem(
                 shape.head_dim, dtype, Card.of(device).capability
@@ -114,4 +121,7 @@ def choose(verdicts: Verdicts, ranks: Ranks, asked: str) -> CudaBackend:
             failed |= {"graph"}
     ops = CudaBackend(device, dtype, ranks, attention, failed)
     ops.verdicts = verdicts.found
+    ops.passes = lambda name: passes_here(name, name, "torch", frozenset(), "plain torch does it")
+    if verdicts.fresh:
+        ops.require(*selfcheck.OPTIONAL)
     return ops

@@ -41,6 +41,13 @@ class Graphs:
             step()
         return graph
 
+    def forget(self) -> None:
+        """Destroys all graphs at once, with their pool and their hold on NCCL. No rank waits."""
+        _reset(self._graphs)
+        # torch refuses a pool whose last graph is gone. The stream stays: each new one would cost
+        # another cuBLAS workspace.
+        self._pool = torch.cuda.graph_pool_handle()
+
     def close(self) -> None:
         self._finalizer()
         atexit.unregister(self._finalizer)

@@ -5,15 +5,18 @@ import triton.language as tl
 from torch import Tensor
 
 from fastgen._batch import Batch
+from fastgen._quantized.packed import GROUP, Packed
 
 BLOCK = 1024
+MAX_PARTS = 8  # into which a product's inputs are cut
 
 
-def embed(out: Tensor, table: Tensor, first_id: int, batch: Batch) -> None:
+def embed(out: Tensor, table: Tensor | Packed, first_id: int, batch: Batch) -> None:
     (tokens, dim), state = out.shape, batch.state
+    rows, scales = table.tensors if isinstance(table, Packed) else (table, None)
     _embed[tokens, triton.cdiv(dim, BLOCK)](
-        out, table, state.history, batch.token_slots, batch.positions,
-        state.stride, first_id, len(table), dim, BLOCK,
+        out, rows, scales, state.history, batch.token_slots, batch.positions,
+        state.stride, first_id, len(rows), dim, rows.shape[1], GROUP["int8"], BLOCK,
     )  # fmt: skip
 
 
@@ -32,6 +35,21 @@ def swiglu(out: Tensor, both: Tensor) -> None:
     _swiglu[tokens, triton.cdiv(width, BLOCK)](out, both, out.stride(0), width, BLOCK)
 
 
+def add_parts(out: Tensor, parts: Tensor, addend: Tensor | None) -> None:
+    """Sums `parts` [n, tokens, rows] and `addend`, through SwiGLU if `out` is half as wide."""
+    (count, tokens, rows), width, block = parts.shape, out.shape[1], BLOCK // 2
+    _add_parts[(triton.cdiv(tokens * width, block),)](
+        out, parts, addend, out.stride(0), tokens, count, width, rows, block, MAX_PARTS
+    )
+
+
+def reorder(x: Tensor, order: Tensor) -> Tensor:
+    """x[:, order], with zeros where `order` names no column."""
+    out = x.new_empty(len(x), len(order))
+    _reorder[len(x), triton.cdiv(len(order), BLOCK)](out, x, order, x.shape[1], len(order), BLOCK)
+    return out
+
+
 def rope_cache(qkv: Tensor, cache: Tensor, kv_heads: int, angles: Tensor, batch: Batch) -> None:
     (tokens, all_heads, head_dim), state = qkv.shape, batch.state
     half = triton.next_power_of_2(head_dim // 2)
@@ -44,15 +62,19 @@ def rope_cache(qkv: Tensor, cache: Tensor, kv_heads: int, angles: Tensor, batch:
 
 @triton.jit
 def _embed(
-    out: tl.tensor, table: tl.tensor, history: tl.tensor, slots: tl.tensor, positions: tl.tensor,
-    state_stride: int, first_id: int, ids: int, DIM: tl.constexpr, BLOCK: tl.constexpr,
+    out: tl.tensor, table: tl.tensor, scales: tl.tensor, history: tl.tensor, slots: tl.tensor,
+    positions: tl.tensor, state_stride: int, first_id: int, ids: int,
+    DIM: tl.constexpr, WIDTH: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     place = tl.load(slots + token).to(tl.int64) * state_stride + tl.load(positions + token)
     row = tl.load(history + place).to(tl.int64) - first_id
     held = (columns < DIM) & (row >= 0) & (row < ids)
-    values = tl.load(table + row * DIM + columns, held, other=0)
+    values = tl.load(table + row * WIDTH + columns, held, other=0)
+    if scales is not None:
+        scale = tl.load(scales + row * (WIDTH // GROUP) + columns // GROUP, held, other=0)
+        values = (values.to(tl.float32) * scale.to(tl.float32)).to(out.dtype.element_ty)
     tl.store(out + token * DIM + columns, values, columns < DIM)
 
 
@@ -85,6 +107,36 @@ def _swiglu(
     tl.store(out + token * stride + columns, value.to(out.dtype.element_ty), inside)
 
 
+@triton.jit(do_not_specialize=["tokens", "count"])
+def _add_parts(
+    out: tl.tensor, parts: tl.tensor, addend: tl.tensor, stride: int, tokens: int, count: int,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, MAX_PARTS: tl.constexpr,
+) -> None:  # fmt: skip
+    flat, part = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, MAX_PARTS)[:, None]
+    token, columns, inside = flat // WIDTH, flat % WIDTH, flat < tokens * WIDTH
+    value = tl.full((BLOCK,), 0, tl.float32)
+    for half in tl.static_range(ROWS // WIDTH):
+        places = token * ROWS + half * WIDTH + columns
+        terms = tl.load(parts + part * tokens * ROWS + places, (part < count) & inside, other=0)
+        total = tl.sum(terms, 0)
+        if addend is not None:
+            total += tl.load(addend + places, inside, other=0).to(tl.float32)
+        value = value / (1 + tl.exp(-value)) * total if half else total
+    tl.store(out + token * stride + columns, value.to(out.dtype.element_ty), inside)
+
+
+@triton.jit
+def _reorder(
+    out: tl.tensor, x: tl.tensor, order: tl.tensor,
+    COLS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    source = tl.load(order + columns, columns < WIDTH, other=-1)
+    values = tl.load(x + token * COLS + source, (source >= 0) & (source < COLS), other=0)
+    tl.store(out + token * WIDTH + columns, values, columns < WIDTH)
+
+
 @triton.jit
 def _rope_cache(
     qkv: tl.tensor, keys: tl.tensor, values: tl.tensor, angles: tl.tensor, page_table: tl.tensor,
@@ -109,11 +161,30 @@ def _rope_cache(
 
     slot = tl.load(slots + token).to(tl.int64)
     page = tl.load(page_table + slot * state_stride + position // PAGE).to(tl.int64)
-    place = ((page * PAGE + position % PAGE) * KV_HEADS + head - HEADS) * DIM + column
-    is_key = inside & ~is_query & ~is_value
     tl.store(source, new_low, inside & is_query)
     tl.store(source + half, new_high, inside & is_query)
-    tl.store(keys + place, new_low, is_key)
-    tl.store(keys + place + half, new_high, is_key)
-    tl.store(values + place - KV_HEADS * DIM, low, inside & is_value)
-    tl.store(values + place - KV_HEADS * DIM + half, high, inside & is_value)
+    entry, is_key = position % PAGE * KV_HEADS + head - HEADS, ~is_query & ~is_value
+    _store(keys, page, entry, column, new_low, new_high, is_key, PAGE * KV_HEADS, DIM)
+    is_value &= head < HEADS + 2 * KV_HEADS
+    _store(values, page, entry - KV_HEADS, column, low, high, is_value, PAGE * KV_HEADS, DIM)
+
+
+@triton.jit
+def _store(
+    cache: tl.tensor, page: tl.tensor, entry: tl.tensor, column: tl.tensor, low: tl.tensor,
+    high: tl.tensor, wanted: tl.tensor, ENTRIES: tl.constexpr, DIM: tl.constexpr,
+) -> None:  # fmt: skip
+    """Puts the two halves of each wanted head in its entry of a page. See `int8_parts`."""
+    if cache.dtype.element_ty == tl.int8:
+        cache += page * (ENTRIES * (DIM + 4))
+        low, high = low.to(tl.float32), high.to(tl.float32)
+        largest = tl.max(tl.maximum(tl.abs(low), tl.abs(high)), 1, keep_dims=True)
+        scale = tl.maximum(largest, 1e-30) / 127
+        tl.store((cache + ENTRIES * DIM).to(tl.pointer_type(tl.float32)) + entry, scale, wanted)
+        # Adding 1.5 * 2^23 rounds to a whole number, which is then the float's lowest byte.
+        low = (low / scale + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
+        high = (high / scale + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
+    else:
+        cache += page * (ENTRIES * DIM)
+    tl.store(cache + entry * DIM + column, low, wanted & (column < DIM // 2))
+    tl.store(cache + entry * DIM + DIM // 2 + column, high, wanted & (column < DIM // 2))

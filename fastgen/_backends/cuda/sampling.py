@@ -16,7 +16,7 @@ from fastgen._batch import Batch, Setting
 # A kernel may read only those globals that are constexpr.
 (
     TEMPERATURE, TOP_P, MIN_P, REPETITION, PRESENCE, FREQUENCY, TOP_K, PROMPT_LENGTH,
-    PENALIZED, BIASES, LOGPROBS, TOP_LOGPROBS, FORCED, KEY_LOW, KEY_HIGH,
+    PENALIZED, BIASES, LOGPROBS, TOP_LOGPROBS, FORCED, KEY_LOW, KEY_HIGH, *_,
 ) = (tl.constexpr(int(column)) for column in Setting)  # fmt: skip
 BIAS_IDS, BIAS_VALUES = tl.constexpr(_batch.BIAS_IDS), tl.constexpr(_batch.BIAS_VALUES)
 TOP_IDS, TOP_VALUES = tl.constexpr(_batch.TOP_IDS), tl.constexpr(_batch.TOP_VALUES)

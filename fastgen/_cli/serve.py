@@ -19,6 +19,12 @@ LOOPBACK, ZMQ_PORT, ZMQ_PUB_PORT = "127.0.0.1", 5555, 5556
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--adapter",
+        default=argparse.SUPPRESS,
+        metavar="NAME",
+        help="of --lora, for ZeroMQ and /process; '' is the base model (default: a lone one)",
+    )
     add = parser.add_argument_group("HTTP").add_argument
 
     def number(flag: str, default: int, text: str) -> None:
@@ -69,14 +75,13 @@ def _lead(server: "Server", gen: "FastGen", given: argparse.Namespace) -> None:
     from fastgen._serve.service import Service
     from fastgen._serve.worker import Worker
 
-    name = given.served_model_name or given.model
-    if name in getattr(gen, "adapters", ()):
-        raise ConfigError(f"the model and an adapter are both {name!r}: set --served-model-name")
     model = Model(
-        name=name,
+        name=given.served_model_name or given.model,
         prompter=gen._prompter,
         vocab_size=gen.model_args.vocab_size,
         context=gen.max_seq_len,
+        adapters=gen.adapters,
+        default_adapter=flags.default_adapter(given),
     )
 
     async def serve() -> None:
@@ -99,6 +104,11 @@ def _settings(given: argparse.Namespace) -> "Settings":
 
     _checks.integer("--max-queue", given.max_queue, 1, error=ConfigError)
     _checks.integer("--max-body-bytes", given.max_body_bytes, 1, error=ConfigError)
+    loaded = getattr(given, "lora", {})
+    if (name := given.served_model_name or given.model) in loaded:
+        raise ConfigError(f"the model and an adapter are both {name!r}: set --served-model-name")
+    if (adapter := flags.default_adapter(given)) not in (None, *loaded):
+        raise ConfigError(f"no adapter named {adapter!r} is loaded: give it to --lora")
     key = os.environ.get("FASTGEN_API_KEY") if given.api_key is None else given.api_key
     # An empty key is most often a variable that was not set, and must not open the server.
     if key is not None and not (key and all("!" <= char <= "~" for char in key)):

@@ -17,7 +17,7 @@ from fastgen import _checks
 from fastgen.errors import RequestError
 
 TOPIC = b"10001"  # starts each published frame
-MAX_BYTES, MAX_OPCODES = 8 * 2**20, 300_000
+MAX_BYTES, MAX_OPCODES, MAX_KEYS = 8 * 2**20, 300_000, 256
 _VALUES = {"BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT", "BINUNICODE", "SHORT_BINUNICODE"}
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False}
 _COUNTS = {"EMPTY_LIST": 0, "EMPTY_TUPLE": 0, "TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
@@ -125,6 +125,8 @@ def _walk(pickle: bytes, records: dict[str, bytes]) -> Any:
                 if not all(type(key) is str and len(key) < 256 for key in items[::2]):
                     raise ValueError("a key is not a name")
                 stack[-1].update(zip(items[::2], items[1::2], strict=True))
+                if len(stack[-1]) > MAX_KEYS:
+                    raise ValueError("a dict has too many keys")
             case "GLOBAL":
                 stack.append(Object(str(arg).replace(" ", ".")[:200]))
             case "REDUCE" | "NEWOBJ":

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from fastgen import _checks
@@ -55,9 +55,7 @@ class Model:
             )
         if len(args.stop_token_ids) > MAX_STOPS:
             raise RequestError(f"there are too many stop ids: give up to {MAX_STOPS}")
-        args = replace(
-            _checks.gen_args(replace(args, adapter=None), self.vocab_size), adapter=args.adapter
-        )
+        args = _checks.gen_args(args, self.vocab_size)
         # If no new token fitted, a scorer that asks for one would take the prompt's last for it.
         room = self.context - (args.gen_length > 0)
         for number, prompt in enumerate(prompts, 1):

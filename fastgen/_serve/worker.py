@@ -52,7 +52,7 @@ class Worker:
         for seed, prompt in enumerate(command.prompts, command.spare_seed):
             scoring = None
             if command.score:  # it goes first, so that the samples find its pages in the cache
-                scoring = self._maker.scoring(prompt.ids, 1)
+                scoring = self._maker.scoring(prompt.ids, 1, args.adapter, args.logprobs or 0)
                 requests.append(scoring)
             for sample in self._maker.samples(prompt, args, seed):
                 requests.append(sample.request)

@@ -86,9 +86,8 @@ class Local(Address):
         ports = Server(Settings("127.0.0.1", 0, api_key, max_body, ("127.0.0.1", 0, 0)))
         ends = ports.sockets.replies.last_endpoint, ports.sockets.news.last_endpoint
         super().__init__(ports.url, [int(end.rpartition(b":")[2]) for end in ends])
-        adapters = getattr(gen, "adapters", ())
         shape = gen.model_args.vocab_size, gen.max_seq_len
-        model = Model(NAME, gen._prompter, *shape, adapters, default_adapter)
+        model = Model(NAME, gen._prompter, *shape, gen.adapters, default_adapter)
         self.service, self._worker = Service(model, max_queue), Worker(gen)
         self.fault = self.outcome = self._steps = None
         self._loop = asyncio.new_event_loop()

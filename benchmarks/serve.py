@@ -1,0 +1,110 @@
+"""Times clients of `fastgen serve` against one call of the library, on the same work.
+
+python -m benchmarks.serve [MODEL] [--clients N]
+"""
+
+import argparse
+import asyncio
+import json
+import random
+import re
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from fastgen import FastGen, GenArgs
+
+WAYS = ("library", "plain", "streamed")
+
+
+@contextmanager
+def server(model: str, flags: list[str]) -> Iterator[int]:
+    """The port of a server in another process."""
+    command = [sys.executable, "-m", "fastgen", "serve", model, "--port=0", "--api-key=k", *flags]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            log = ""
+            for line in process.stderr or ():
+                log += line
+                if found := re.search(r"serving .* at http://127.0.0.1:(\d+)", line):
+                    yield int(found[1])
+                    return
+            raise SystemExit(log)
+        finally:
+            process.terminate()
+
+
+async def ask(port: int, body: dict[str, object]) -> bytes:
+    """A bare client, which parses nothing yet: it shares the cores with the model."""
+    data = json.dumps(body).encode()
+    reader, writer = await asyncio.open_connection("127.0.0.1", port)
+    writer.write(
+        b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer k\r\n"
+        b"Connection: close\r\nContent-Type: application/json\r\n"
+        b"Content-Length: %d\r\n\r\n%s" % (len(data), data)
+    )
+    response = await reader.read()
+    writer.close()
+    return response
+
+
+def text_of(response: bytes) -> str:
+    if not response.startswith(b"HTTP/1.1 200"):
+        raise SystemExit(response.decode())
+    chunks = re.findall(rb"^(?:data: )?(\{.*\})$", response, re.MULTILINE)
+    return "".join(json.loads(chunk)["choices"][0]["text"] for chunk in chunks)
+
+
+async def ask_all(port: int, prompts: list[list[int]], length: int, stream: bool) -> list[bytes]:
+    body = {"max_tokens": length, "ignore_eos": True, "seed": 0, "stream": stream}
+    return await asyncio.gather(*(ask(port, body | {"prompt": ids}) for ids in prompts))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--clients", type=int, default=32, metavar="N")
+    parser.add_argument("--prompt-tokens", type=int, default=32, metavar="N")
+    parser.add_argument("--max-tokens", type=int, default=64, metavar="N")
+    parser.add_argument("--rounds", type=int, default=5, metavar="N")
+    given = parser.parse_args()
+    if min(given.clients, given.prompt_tokens, given.max_tokens, given.rounds) < 1:
+        parser.error("give numbers of at least 1")
+    args = GenArgs(given.max_tokens, temperature=1, top_p=1, seed=0, ignore_eos=True)
+    rates: dict[str, list[float]] = {way: [] for way in WAYS}
+    rng, same = random.Random(0), True
+
+    with (
+        FastGen.build(given.model, max_batch=given.clients, prefix_cache=False) as gen,
+        server(given.model, [f"--max-batch={given.clients}", "--no-prefix-cache"]) as port,
+    ):
+        vocabulary = range(min(gen.tokenizer.n_words, gen.model_args.vocab_size))
+        for index in range(given.rounds + 1):  # the first captures the graphs, and is not counted
+            prompts = [rng.choices(vocabulary, k=given.prompt_tokens) for _ in range(given.clients)]
+            answers = set()
+            for way in WAYS[:: -1 if index % 2 else 1]:
+                start = time.perf_counter()
+                if way == "library":
+                    texts = (completion.text for completion in gen.generate(prompts, args))
+                else:
+                    asking = ask_all(port, prompts, given.max_tokens, way == "streamed")
+                    texts = (text_of(response) for response in asyncio.run(asking))
+                rates[way].append(given.clients * given.max_tokens / (time.perf_counter() - start))
+                answers.add(tuple(texts))
+            same &= len(answers) == 1
+
+    print("way         tok/s  of the library (range)")
+    for way, (_, *counted) in rates.items():
+        ratios = [ours / theirs for ours, theirs in zip(counted, rates["library"][1:], strict=True)]
+        print(
+            f"{way:<9}{statistics.median(counted):>8.1f}{statistics.median(ratios):>7.2f}"
+            f" ({min(ratios):.2f}-{max(ratios):.2f})"
+        )
+    print(f"same texts: {'yes' if same else 'no'}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,15 +1,26 @@
 """LoRA adapters, stacked so that each token of a batch can pick its own."""
 
+import logging
+import os
+import re
+import secrets
+import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from fastgen import _checks
 from fastgen._backends.base import Backend, LowRank
+from fastgen._checkpoint import hub, peft
 from fastgen._model_args import ModelArgs
+from fastgen._ranks import Ranks
 from fastgen._sharding import Cut, Shard, layer_cuts
 
+log = logging.getLogger("fastgen")
 RANK_STEP = 16  # ranks are padded with zeros to a multiple of this, which changes no result
 
 
@@ -19,6 +30,38 @@ class Adapter:
 
     pairs: Mapping[str, tuple[Tensor, Tensor]]
     salt: bytes  # new at each loading, so that no other model's pages are taken for its own
+
+
+def load(
+    paths: Mapping[Any, Any], args: ModelArgs, model: str, ranks: Ranks, progress: bool = False
+) -> dict[str, Adapter]:
+    """Reads and checks each named adapter, on every rank. `model` is the base's folder or id."""
+
+    def read(name: Any, path: Any) -> Adapter:
+        _checks.adapter(name, path)
+        folder = hub.locate_adapter(path, progress=progress)
+        adapter = Adapter(peft.read_adapter(folder, args), secrets.token_bytes(16))
+        # An adapter holds nothing of its base but the shapes and a name. Copies, mirrors and
+        # quantized releases rename a model, so another name is grounds only for a warning.
+        base = peft.base_model(folder)
+        if ranks.rank == 0 and base and model and _short_name(base) != _short_name(model):
+            advice = "it fits, but is of use only if they have the same weights"
+            log.warning("the adapter %s was made for %s, not %s: %s", name, base, model, advice)
+        return adapter
+
+    adapters = ranks.together(lambda: {name: read(name, path) for name, path in paths.items()})
+    if ranks.size > 1:
+        checksum = zlib.crc32(repr([(name, *a.pairs) for name, a in adapters.items()]).encode())
+        for tensor in (t for a in adapters.values() for pair in a.pairs.values() for t in pair):
+            checksum = zlib.crc32(tensor.numpy().tobytes(), checksum)
+        ranks.check_equal(checksum, "the ranks differ in their adapters: give each the same files")
+    return adapters
+
+
+def _short_name(model: str) -> str:
+    """The last part of an id, of a path, or of the id whose download the path is."""
+    cached = re.search(r"models--[^/]+?--([^/]+)/snapshots/", model)
+    return (cached[1] if cached else Path(os.path.abspath(model)).name).lower()
 
 
 def stack(

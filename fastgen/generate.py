@@ -12,10 +12,9 @@ from typing import Any, Self, TypeVar
 
 import torch
 
-from fastgen import _assemble, _checks, _choose, mp_utils
+from fastgen import _adapters, _assemble, _checks, _choose, mp_utils
 from fastgen._adapters import Adapter
 from fastgen._checkpoint import locate, open_checkpoint
-from fastgen._checkpoint.peft import read_adapter
 from fastgen._engine.loop import Engine
 from fastgen._model_args import ModelArgs
 from fastgen._options import Options
@@ -62,6 +61,7 @@ class FastGen:
         self._open_engine: Engine | None = parts.engine
         self._ranks = parts.engine.runner.ops.ranks
         self._prompter, self._naming = prompter, threading.Lock()
+        self._model_name = ""
         self._maker = RequestMaker(prompter, parts.context, parts.remedy, prefix_cache)
 
     @classmethod
@@ -119,10 +119,14 @@ class FastGen:
             prompter = ranks.together(
                 lambda: Prompter(folder, tokenizer_path, source.args, source.eos_ids)
             )
-            adapters = {name: _adapter(name, at, source.args, ranks) for name, at in lora.items()}
+            adapters = _adapters.load(lora, source.args, os.fspath(ckpt_dir), ranks, progress)
             parts = _assemble.start(source, options, device, progress)
         gen = cls(parts, prompter, gen_args, prefix_cache)
-        gen._set_adapters(adapters)
+        gen._model_name = os.fspath(ckpt_dir)
+        with ExitStack() as failure:
+            failure.enter_context(gen)
+            gen._set_adapters(adapters)
+            failure.pop_all()
         return gen
 
     @property
@@ -132,17 +136,27 @@ class FastGen:
 
     def add_adapter(self, name: str, path: str | os.PathLike[str]) -> None:
         """Loads a PEFT LoRA adapter from a folder or a Hugging Face id. Running requests go on."""
-        with self._naming:
+
+        def check() -> None:
+            _checks.adapter(name, path)
             if name in self.adapters:
                 raise ConfigError(f"an adapter named {name!r} is loaded: remove it first")
-            adapter = _adapter(name, path, self.model_args, self._ranks)
-            self._set_adapters({**self._maker.adapters, name: adapter})
+
+        self._ranks.together(check)
+        added = _adapters.load({name: path}, self.model_args, self._model_name, self._ranks)
+        with self._naming:  # not held through a download, so the name may be taken by now
+            check()
+            self._set_adapters({**self._maker.adapters, **added})
 
     def remove_adapter(self, name: str) -> None:
         """Frees the name at once. Requests that already have the adapter finish with it."""
-        with self._naming:
-            if name not in self.adapters:
+
+        def check() -> None:
+            if not isinstance(name, str) or name not in self.adapters:
                 raise ConfigError(f"no adapter named {_checks.brief(name)} is loaded: see adapters")
+
+        with self._naming:
+            self._ranks.together(check)
             self._set_adapters({k: v for k, v in self._maker.adapters.items() if k != name})
 
     def generate_all(
@@ -224,6 +238,8 @@ class FastGen:
         """Cancels what is running, and frees the weights, the cache, the graphs and the threads."""
         if (engine := self._open_engine) is not None:
             self._open_engine = None
+            # The names stay, so that a later call hears of the closing and not of its adapter.
+            self._maker.adapters = dict.fromkeys(self.adapters, Adapter({}, b""))
             engine.close()
 
     def __enter__(self) -> Self:
@@ -239,7 +255,12 @@ class FastGen:
         return self._open_engine
 
     def _set_adapters(self, adapters: dict[str, Adapter]) -> None:
-        self._ranks.together(lambda: self._engine.keep(list(adapters.values())))
+        engine = self._engine
+        try:
+            self._ranks.together(lambda: engine.keep(list(adapters.values())))
+        except BaseException:  # it may have failed on another rank alone, and seats must agree
+            engine.keep(list(self._maker.adapters.values()))
+            raise
         self._maker.adapters = adapters
 
     def _raw(self, prompt: Any) -> Prompt:
@@ -335,11 +356,6 @@ class FastGen:
             delivered = sum(r.delivered for r in requests if not r.scoring)
             stats.phases.append(PhaseStats("total", delivered, time.perf_counter() - start))
             self.stats = stats
-
-
-def _adapter(name: Any, path: Any, args: ModelArgs, ranks: Ranks) -> Adapter:
-    _checks.adapter(name, path)
-    return Adapter(ranks.together(lambda: read_adapter(path, args)), secrets.token_bytes(16))
 
 
 def _one_each(name: str, values: Any, prompts: list[Any]) -> list[Any]:

@@ -56,6 +56,8 @@ def record(
         "engine": {
             "description": ops.describe(),
             "dtype": str(ops.dtype).removeprefix("torch."),
+            "quantized": getattr(engine.runner.model._weights.layers[0].qkv.data, "scheme", None),
+            "cache_dtype": str(ops.cache_dtype).removeprefix("torch."),
             "ranks": ops.ranks.size,
         },
         "limits": asdict(limits),

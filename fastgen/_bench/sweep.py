@@ -9,7 +9,7 @@ from tqdm import tqdm
 
 from fastgen._backends.base import Backend
 from fastgen._bench import limits
-from fastgen._bench.cost import Cost
+from fastgen._bench.cost import Cost, cost_of
 from fastgen._bench.limits import Limits
 from fastgen._bench.trial import Point, Trial, Workload
 from fastgen._engine.loop import may_replay
@@ -71,7 +71,7 @@ def run(
                 trials[point].append(workload.run(point))
                 bar.update()
     found = found.best(limits.measure(ops))
-    cost = Cost(runner.model.args, ops.dtype.itemsize, ops.cache_dtype.itemsize)
+    cost = cost_of(runner, workload.adapter)
     return found, [summarize(point, trials[point], cost, found) for point in points]
 
 

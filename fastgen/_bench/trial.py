@@ -5,6 +5,7 @@ import time
 from dataclasses import dataclass
 from itertools import pairwise
 
+from fastgen._adapters import Adapter
 from fastgen._assemble import Assembly
 from fastgen._bench import memory
 from fastgen._scheduling.request import Request
@@ -31,8 +32,14 @@ class Trial:
 class Workload:
     """Random prompts for one engine. The same seed gives every rank the same ones."""
 
-    def __init__(self, parts: Assembly, args: GenArgs, prefix_cache: bool = True) -> None:
-        self.engine, self._context = parts.engine, parts.context
+    def __init__(
+        self,
+        parts: Assembly,
+        args: GenArgs,
+        prefix_cache: bool = True,
+        adapter: Adapter | None = None,
+    ) -> None:
+        self.engine, self.adapter, self._context = parts.engine, adapter, parts.context
         self._args, self._prefix_cache = args, prefix_cache
         self._random = random.Random(args.seed or 0)
 
@@ -67,6 +74,7 @@ class Workload:
                 self._args,
                 key=draw.getrandbits(64),
                 salt=draw.randbytes(16) if self._prefix_cache else None,
+                adapter=self.adapter,
             )
             for _ in range(point.batch)
         ]

@@ -12,6 +12,9 @@ from fastgen._checkpoint import huggingface, meta
 from fastgen._checkpoint.formats import read_args
 from fastgen.errors import CheckpointError
 
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")  # the first is preferred
+_Fetch = Callable[..., Path]
 _REPO_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _TOKENIZER_FILES = (
     "tokenizer.json",
@@ -25,25 +28,34 @@ _TOKENIZER_FILES = (
 
 def locate(model: str | os.PathLike, *, progress: bool = True) -> Path:
     """The folder `model`, or else the cached download of the Hugging Face id `model`."""
-    name = os.fspath(model)
+    return _locate(os.fspath(model), "model", _fetch_model, progress)
+
+
+def locate_adapter(adapter: str | os.PathLike, *, progress: bool = False) -> Path:
+    return _locate(os.fspath(adapter), "LoRA adapter", _fetch_adapter, progress)
+
+
+def _locate(name: str, kind: str, choose: _Fetch, progress: bool) -> Path:
+    """`choose(repo, names, fetch)` fetches what is needed of a repository's files."""
     path = os.path.expanduser(name)
     if os.path.isdir(path):
         return Path(path)
     if os.path.exists(path):
-        raise CheckpointError(f"{path} is a file: give the model's folder, {Path(path).parent}")
+        raise CheckpointError(f"{path} is a file: give the {kind}'s folder, {Path(path).parent}")
     if not _REPO_ID.fullmatch(name):
         raise CheckpointError(
-            f"there is no folder {name!r}: give a model's folder, or a Hugging Face id (owner/name)"
+            f"there is no folder {name!r}: "
+            f"give a {kind}'s folder, or a Hugging Face id (owner/name)"
         )
     try:
-        return _from_hub(name, progress)
+        return _from_hub(name, choose, progress)
     except CheckpointError:
         raise
     except Exception as error:  # The client lets its transports' own errors through.
         raise CheckpointError(_explain(name, error)) from error
 
 
-def _from_hub(repo: str, progress: bool) -> Path:
+def _from_hub(repo: str, choose: _Fetch, progress: bool) -> Path:
     import huggingface_hub as hub
     from huggingface_hub import constants, errors
     from huggingface_hub.utils import tqdm
@@ -63,35 +75,59 @@ def _from_hub(repo: str, progress: bool) -> Path:
 
     with suppress(errors.CachedRepoTreeNotFoundError, errors.LocalEntryNotFoundError):
         names = {file.path for file in hub.get_cached_repo_tree(repo)}
-        return _fetch_model(repo, names, partial(fetch, offline=True))
+        return choose(repo, names, partial(fetch, offline=True))
     try:
         info = hub.model_info(repo, timeout=constants.HF_HUB_ETAG_TIMEOUT)
     except (OSError, errors.HTTPError):
         # Other programs fill the cache with no listing to show that it is whole. Opening tells.
         with suppress(errors.LocalEntryNotFoundError):
             names = set(os.listdir(fetch([], offline=True)))
-            if huggingface.weights_file(names) or meta.shard_files(names):
-                return _fetch_model(repo, names, partial(fetch, offline=True))
+            if _weights_file(names) or meta.shard_files(names) or names & {*ADAPTER_FILES}:
+                return choose(repo, names, partial(fetch, offline=True))
         raise
-    return _fetch_model(repo, {file.rfilename for file in info.siblings or ()}, fetch)
+    return choose(repo, {file.rfilename for file in info.siblings or ()}, fetch)
 
 
-def _fetch_model(repo: str, names: set[str], fetch: Callable[..., Path]) -> Path:
+def _weights_file(names: set[str]) -> str | None:
+    """The standard file or index. Failing that, old GPTQ repositories have one of any name."""
+    if (standard := huggingface.weights_file(names)) or meta.shard_files(names):
+        return standard
+    for suffix in (".safetensors", ".pt") if "config.json" in names else ():
+        bare = [n for n in names - {*ADAPTER_FILES} if n.endswith(suffix) and "/" not in n]
+        if len(bare) == 1:
+            return bare[0]
+    return None
+
+
+def _fetch_model(repo: str, names: set[str], fetch: _Fetch) -> Path:
     """Fetch one copy of the model among the repository's files, the small files first."""
-    weights = huggingface.weights_file(names)
+    weights = _weights_file(names)
     if not weights and not meta.shard_files(names):
+        if ADAPTER_CONFIG in names:
+            raise CheckpointError(
+                f"{repo} is a LoRA adapter: give its base model, and add --lora NAME={repo}"
+            )
         raise CheckpointError(
             f"{repo} has no model.safetensors, pytorch_model.bin or consolidated.00.pth: "
-            "give the id of an unquantized Llama model"
+            "give the id of a Llama model"
         )
     config = "config.json" if weights else "params.json"
-    small = [config, "generation_config.json", *_TOKENIZER_FILES]
+    small = [config, "generation_config.json", "quantize_config.json", *_TOKENIZER_FILES]
     if weights and weights.endswith(".json"):
         small.append(weights)
     folder = fetch(small)
     read_args(folder / config, vocab_size=1)  # Refuse a model before its weights are downloaded.
     shards = huggingface.shard_files(folder / weights) if weights else meta.shard_files(names)
     return fetch(small + shards, large=True)
+
+
+def _fetch_adapter(repo: str, names: set[str], fetch: _Fetch) -> Path:
+    weights = next((name for name in ADAPTER_FILES if name in names), None)
+    if weights is None or ADAPTER_CONFIG not in names:
+        raise CheckpointError(
+            f"{repo} lacks {ADAPTER_CONFIG} or {ADAPTER_FILES[0]}: give the id of a PEFT adapter"
+        )
+    return fetch([ADAPTER_CONFIG, weights], large=True)
 
 
 def _explain(repo: str, error: Exception) -> str:

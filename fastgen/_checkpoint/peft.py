@@ -1,25 +1,186 @@
 """LoRA adapters as PEFT saves them."""
 
+import json
+import math
 import os
+import re
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
 from fastgen._checkpoint.config import Config
+from fastgen._checkpoint.hub import ADAPTER_CONFIG, ADAPTER_FILES, locate_adapter
 from fastgen._checkpoint.huggingface import _stored_name
-from fastgen._checkpoint.tensor_files import open_tensors
+from fastgen._checkpoint.tensor_files import Stored, open_tensors
 from fastgen._model_args import ModelArgs, tensor_shapes
+from fastgen.errors import CheckpointError
+
+_LARGEST = 65504.0  # in float16, which the adapter may be run in
+_MERGE = "use a plain LoRA adapter, or merge this one into its model with peft"
+_KEY = re.compile(
+    r"(?:base_model\.model\.)?(?P<module>(?:model\.)?layers\.(?P<layer>\d{1,9})\.\w+\.\w+)"
+    r"\.lora_(?P<side>[AB])(?:\.[^.]+)?\.weight"  # a raw state dict has the adapter's name too
+)
+_CHOICES = {
+    "peft_type": ("LORA",),
+    "task_type": ("CAUSAL_LM",),
+    "bias": ("none",),
+    # The others, such as PiSSA, OLoRA and LoftQ, train against base weights that they altered.
+    "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal", "mica", "nora"),
+}
+_IMPLEMENTED = {
+    "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern",
+    "target_modules", "exclude_modules", "layers_to_transform", "layers_pattern",
+}  # fmt: skip
+# These bear only on training, or on an option that is refused. Any other option must be off.
+_HARMLESS = {
+    "auto_mapping", "base_model_name_or_path", "revision", "peft_version", "inference_mode",
+    "lora_dropout", "fan_in_fan_out", "merge_weights", "runtime_config", "megatron_core",
+    "qalora_group_size", "ensure_weight_tying",
+    "eva_config", "corda_config", "astra_config", "loftq_config", "lora_ga_config",
+}  # fmt: skip
 
 
 def read_adapter(path: str | os.PathLike[str], args: ModelArgs) -> dict[str, tuple[Tensor, Tensor]]:
     """A [rank, in] and the scaled B [out, rank] in float32, under the names of `tensor_shapes`."""
-    config = Config.read(Path(path, "adapter_config.json"))
-    scale = config.number("lora_alpha") / config.size("r")
-    tensors = open_tensors(Path(path, "adapter_model.safetensors"))
+    folder = locate_adapter(path)
+    config = _read_config(folder)
+    file = next((folder / name for name in ADAPTER_FILES if os.path.lexists(folder / name)), None)
+    if file is None:
+        raise CheckpointError(f"{folder} has no {' or '.join(ADAPTER_FILES)}: download it again")
+    try:
+        return _pairs(config, file, args)
+    except re.error as error:
+        config.fail(f"{error.pattern!r} is not a regular expression ({error}): correct it")
+
+
+def base_model(folder: Path) -> str:
+    """What the adapter's author called the model that it was trained on. It may be empty."""
+    return _base_model(Config.read(folder / ADAPTER_CONFIG))
+
+
+def _base_model(config: Config) -> str:
+    name = config.values.get("base_model_name_or_path")
+    return name if isinstance(name, str) and name.isprintable() else ""
+
+
+def _read_config(folder: Path) -> Config:
+    if not os.path.lexists(file := folder / ADAPTER_CONFIG):
+        inner = sorted(folder.glob(f"*/{ADAPTER_CONFIG}"))
+        example = f", such as {inner[0].parent}" if inner else ""
+        raise CheckpointError(f"{folder} has no {file.name}: give a PEFT adapter's folder{example}")
+    config = Config.read(file)
+    # The type goes first, since another method's options would be a poorer name for the cause.
+    for key, value in sorted(config.values.items(), key=lambda item: item[0] != "peft_type"):
+        known = key in _IMPLEMENTED or key in _HARMLESS
+        if value not in _CHOICES[key] if key in _CHOICES else value and not known:
+            shown = f"{json.dumps(key)} is {json.dumps(value)[:60]}"
+            config.fail(f"{shown}, which fastgen does not implement: {_MERGE}")
+    return config
+
+
+def _pairs(config: Config, file: Path, args: ModelArgs) -> dict[str, tuple[Tensor, Tensor]]:
+    own_model = f"load the model that it was made for, {_base_model(config)}".removesuffix(", ")
+    stored = _by_module(file, args.n_layers, own_model)
+    root = "model." * next(iter(stored))[0].startswith("model.")  # absent if trained with no head
     pairs = {}
-    for name in tensor_shapes(args):
-        key = "base_model.model." + _stored_name(name).replace(".weight", ".lora_{}.weight")
-        if key.format("A") in tensors:
-            a, b = (tensors[k].file.view(k).float().clone() for k in map(key.format, "AB"))
-            pairs[name] = a, b * scale
+    for name, shape in tensor_shapes(args).items():
+        if not name.startswith("layers.") or len(shape) != 2:
+            continue
+        module = root + _stored_name(name).removeprefix("model.").removesuffix(".weight")
+        if not _is_target(config, module, int(name.split(".")[1])):
+            continue
+        rank = Config.size(*_setting(config, module, "r", "rank_pattern"), 8)
+        sides = []
+        for side, wanted in ("A", (rank, shape[1])), ("B", (shape[0], rank)):
+            if (tensor := stored.pop((module, side), None)) is None:
+                raise CheckpointError(
+                    f"{file} lacks {module}.lora_{side}, which its config targets in this model "
+                    f"of {args.n_layers} layers: download it again, or {own_model}"
+                )
+            if tensor.shape != wanted:
+                raise CheckpointError(
+                    f"{file}: {tensor.name} has shape {list(tensor.shape)}, but this model and "
+                    f"a rank of {rank} imply {list(wanted)}: check {ADAPTER_CONFIG}, or {own_model}"
+                )
+            sides.append(tensor)
+        pairs[name] = _values(sides[0], 1), _values(sides[1], _scale(config, module, rank))
+    for tensor in stored.values():
+        raise CheckpointError(
+            f"{file} has {tensor.name!r}, which is no target of its config in this model: "
+            f"check {ADAPTER_CONFIG}, or {own_model}"
+        )
     return pairs
+
+
+def _by_module(file: Path, layers: int, own_model: str) -> dict[tuple[str, str], Stored]:
+    """Each tensor under its module's name, and A or B."""
+    stored: dict[tuple[str, str], Stored] = {}
+    for key, tensor in open_tensors(file).items():
+        match = _KEY.fullmatch(key.replace("_orig_mod.", ""))  # torch.compile leaves that
+        if match is None:
+            ends = "embed_tokens" in key or "lm_head" in key
+            kind = "changes the embedding or the head" if ends else "is not a layer's LoRA A or B"
+            raise CheckpointError(f"{file}: {key!r} {kind}: {_MERGE}")
+        if int(match["layer"]) >= layers:
+            raise CheckpointError(
+                f"{file} has {key!r}, but this model has {layers} layers: {own_model}"
+            )
+        if (other := stored.setdefault((match["module"], match["side"]), tensor)) is not tensor:
+            raise CheckpointError(f"{file} has {key!r} and {other.name!r}: save one adapter alone")
+    if not stored:
+        raise CheckpointError(f"{file} holds no tensors: save the adapter again")
+    return stored
+
+
+def _is_target(config: Config, module: str, layer: int) -> bool:
+    """As peft decides it. A text is a regular expression, and a list holds the ends of names."""
+
+    def matches(key: str, names: Any) -> bool:
+        if isinstance(names, str):
+            return names.lower() == "all-linear" or bool(re.fullmatch(names, module))
+        if not (isinstance(names, list) and all(isinstance(name, str) for name in names)):
+            config.invalid(key, "a list of names, or a regular expression")
+        return any(f".{module}".endswith(f".{name}") for name in names)
+
+    targets = config.values.get("target_modules", ["q_proj", "v_proj"])
+    layers = config.values.get("layers_to_transform", [])
+    layers = layers if isinstance(layers, list) else [layers]
+    return (
+        matches("target_modules", targets)
+        and not matches("exclude_modules", config.values.get("exclude_modules", []))
+        and (isinstance(targets, str) or module in targets or not layers or layer in layers)
+    )
+
+
+def _setting(config: Config, module: str, key: str, patterns: str) -> tuple[Config, str]:
+    """Where a module's setting is: under the first pattern that fits it, else under `key`."""
+    section = config.section(patterns)
+    fitting = (p for p in section.values if re.match(rf"(.*\.)?({p})$", module))
+    return next(((section, pattern) for pattern in fitting), (config, key))
+
+
+def _scale(config: Config, module: str, rank: int) -> float:
+    holder, key = _setting(config, module, "lora_alpha", "alpha_pattern")
+    alpha = holder.values.get(key, 8)
+    if not (type(alpha) in (int, float) and abs(alpha) < 1e15):
+        holder.invalid(key, "a number")
+    return alpha / (math.sqrt(rank) if config.flag("use_rslora") else rank)
+
+
+def _values(tensor: Stored, scale: float) -> Tensor:
+    """A copy, so that the file may change or go once it has been read."""
+    where = f"{tensor.file.path}: {tensor.name}"
+    view = tensor.file.view(tensor.name)
+    if isinstance(tensor.dtype, str) or not view.is_floating_point():
+        raise CheckpointError(
+            f"{where} is stored as {tensor.dtype}: save it in float32, float16 or bfloat16"
+        )
+    values = view.float() * scale
+    if not values.abs().max() <= _LARGEST:
+        raise CheckpointError(
+            f"{where} has a value that is huge or not finite: "
+            "use a checkpoint from before the training diverged"
+        )
+    return values

@@ -17,6 +17,7 @@ from fastgen._options import HIGHEST, Options
 from fastgen.errors import ConfigError
 
 if TYPE_CHECKING:
+    from fastgen._adapters import Adapter
     from fastgen._assemble import Assembly
 
 PICTURES = (".png", ".svg", ".pdf")
@@ -54,13 +55,14 @@ def run(given: argparse.Namespace) -> int:
     from fastgen._bench import report, sweep
     from fastgen._bench.trial import Point, Workload
 
-    parts = _start(given, options, first and os.isatty(2))
+    parts, adapters = _start(given, options, first and os.isatty(2))
     with closing(parts.engine) as engine:
         args = _checks.gen_args(flags.gen_args(given), engine.runner.model.args.vocab_size)
         modes = sweep.replay_modes(engine.runner.ops, given.replay)
         sizes = given.batch_sizes, given.prompt_lengths, given.output_lengths
         points = [Point(*point) for point in product(*sizes, modes)]
-        workload = Workload(parts, args, options.prefix_cache)
+        engine.runner.ops.ranks.together(lambda: engine.keep(list(adapters.values())))
+        workload = Workload(parts, args, options.prefix_cache, adapters.get(args.adapter or ""))
         limits, rows = sweep.run(workload, points, given.rounds, first and os.isatty(2))
         if first:
             print(report.table(limits, rows), flush=True)
@@ -93,6 +95,7 @@ def _options(given: argparse.Namespace) -> Options:
     """Refuses the settings that a sweep could not honour."""
     largest = _checks.integer("--batch-sizes", max(given.batch_sizes), 1, HIGHEST["max_batch"])
     _checks.integer("--rounds", given.rounds, 1)
+    flags.require_adapter_choice(given)
     for conflict, message in (
         (
             "gen_length" in given,
@@ -113,7 +116,7 @@ def _options(given: argparse.Namespace) -> Options:
         if conflict:
             raise ConfigError(message)
     settings: dict[str, Any] = {"max_batch": largest} | flags.engine_settings(given)
-    return Options(**{name: value for name, value in settings.items() if name != "device"})
+    return Options(**{k: v for k, v in settings.items() if k not in ("device", "lora")})
 
 
 def _settings(given: argparse.Namespace, options: Options) -> dict[str, Any]:
@@ -124,6 +127,7 @@ def _settings(given: argparse.Namespace, options: Options) -> dict[str, Any]:
         "random_weights": given.random_weights,
         "rounds": given.rounds,
         "engine": asdict(options),
+        "lora": getattr(given, "lora", {}),
         "sampling": sampling,
     }
 
@@ -145,8 +149,10 @@ def _check_outputs(given: argparse.Namespace) -> None:
             ) from error
 
 
-def _start(given: argparse.Namespace, options: Options, progress: bool) -> "Assembly":
-    from fastgen import _assemble, _choose, mp_utils
+def _start(
+    given: argparse.Namespace, options: Options, progress: bool
+) -> tuple["Assembly", dict[str, "Adapter"]]:
+    from fastgen import _adapters, _assemble, _choose, mp_utils
     from fastgen._bench.source import open_source
     from fastgen._ranks import Ranks
 
@@ -156,4 +162,6 @@ def _start(given: argparse.Namespace, options: Options, progress: bool) -> "Asse
         source = Ranks.current().together(
             lambda: held.enter_context(open_source(given.model, given.random_weights, progress))
         )
-        return _assemble.start(source, options, device, progress)
+        paths, model = getattr(given, "lora", {}), "" if given.random_weights else given.model
+        adapters = _adapters.load(paths, source.args, model, Ranks.current(), progress)
+        return _assemble.start(source, options, device, progress), adapters

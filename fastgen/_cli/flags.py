@@ -9,6 +9,7 @@ from typing import Any
 
 from fastgen._options import CHOICES, Options
 from fastgen.config import GenArgs
+from fastgen.errors import ConfigError
 
 
 class _Named(argparse.Action):
@@ -91,6 +92,16 @@ def gen_args(given: argparse.Namespace) -> GenArgs:
     names = {field.name for field in fields(GenArgs)}
     settings = {name: value for name, value in vars(given).items() if name in names}
     return replace(GenArgs(**settings), adapter=default_adapter(given))
+
+
+def require_adapter_choice(given: argparse.Namespace) -> None:
+    """For the commands whose requests all have one adapter."""
+    names = ", ".join(loaded := getattr(given, "lora", ()))
+    if len(loaded) > 1 and "adapter" not in given:
+        raise ConfigError(f"--lora gives several adapters ({names}): choose one with --adapter")
+    if (name := default_adapter(given)) is not None and name not in loaded:
+        remedy = f"choose from {names}" if names else "load it with --lora NAME=PATH"
+        raise ConfigError(f"no adapter named {name!r} is loaded: {remedy}")
 
 
 def default_adapter(given: argparse.Namespace) -> str | None:

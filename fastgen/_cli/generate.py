@@ -53,6 +53,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(given: argparse.Namespace) -> int:
     _refuse_conflicts(given)
+    flags.require_adapter_choice(given)
     if given.profile:
         files.make_folder("--profile", given.profile)
     from fastgen.generate import FastGen

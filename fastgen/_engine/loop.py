@@ -37,6 +37,7 @@ class Engine:
         self._in_flight: deque[tuple[Mark, Step]] = deque()
         self._cancelled: deque[Request] = deque()
         self._kept: list[Adapter] = []
+        self._leaving: list[Adapter] = []  # seated only for the requests that still use them
         self._cut_short = False
         self._lock = threading.Lock()
         self._gate = threading.Lock()
@@ -52,8 +53,7 @@ class Engine:
 
     def keep(self, adapters: list[Adapter]) -> None:
         """Has these adapters ready. Any other stays only as long as requests bring it."""
-        self._turn(partial(self._seat, adapters))
-        self._kept = adapters
+        self._turn(partial(self._seat, adapters, []))
 
     def run_until(self, done: Callable[..., object], use_graphs: bool = True) -> None:
         use_graphs = may_replay(self._ops.ranks, use_graphs)
@@ -68,6 +68,7 @@ class Engine:
         finally:
             with self._lock:
                 vars(self).pop("runner", None)
+                self._kept, self._leaving = [], []
                 self._ops.close()
 
     def _turn(self, action: Callable[[], object]) -> None:
@@ -83,6 +84,8 @@ class Engine:
             self._drop_cancelled()
             while self._in_flight and not self._live:
                 self._retire(*self._in_flight.popleft())
+            if not all(any(r.adapter is a for r in self._live) for a in self._leaving):
+                self._seat(self._kept, [])
             self._cut_short = False
 
     def _recover(self) -> None:
@@ -93,8 +96,9 @@ class Engine:
         self._ops.mark().synchronize()
 
     def _add(self, requests: list[Request]) -> None:
-        if wanted := [r.adapter for r in requests if r.adapter and not self._closed]:
-            self._seat([*self._kept, *wanted])
+        if wanted := dict.fromkeys(r.adapter for r in requests if r.adapter and not self._closed):
+            if any(adapter not in self.runner.seats for adapter in wanted):
+                self._seat(self._kept, wanted)
             for request in requests:
                 request.seat = (
                     self.runner.seats.index(request.adapter) + 1 if request.adapter else 0
@@ -109,9 +113,11 @@ class Engine:
                 self._live[request] = None
                 self.scheduler.add(request)
 
-    def _seat(self, wanted: Iterable[Adapter]) -> None:
-        """Keeps `wanted` on the device. An adapter that is in use stays in its seat."""
-        needed = dict.fromkeys([*wanted, *(r.adapter for r in self._live if r.adapter)])
+    def _seat(self, kept: list[Adapter], wanted: Iterable[Adapter]) -> None:
+        """Puts both on the device. An adapter that is in use stays in its seat, and others go."""
+        if not hasattr(self, "runner"):  # it was closed
+            return
+        needed = dict.fromkeys([*kept, *wanted, *(r.adapter for r in self._live if r.adapter)])
         waiting = [adapter for adapter in needed if adapter not in self.runner.seats]
         seats = [
             held if held in needed else waiting.pop(0) if waiting else None
@@ -123,6 +129,7 @@ class Engine:
             while self._in_flight:
                 self._retire(*self._in_flight.popleft())
             self.runner.seat(seats)
+        self._kept, self._leaving = kept, [adapter for adapter in needed if adapter not in kept]
 
     def _step(self, use_graphs: bool) -> None:
         if self._in_flight and self.scheduler.would_draft():  # a draft follows the newest token

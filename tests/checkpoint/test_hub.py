@@ -12,6 +12,7 @@ from huggingface_hub import constants
 from huggingface_hub.utils import _http
 
 from fastgen._checkpoint import locate
+from fastgen._checkpoint.hub import locate_adapter
 from tests.checkpoint.helpers import assert_holds, edit_json, refused
 from tests.conftest import SMOL
 
@@ -186,3 +187,43 @@ def test_paths_never_reach_the_hub(hub, tmp_path, monkeypatch):
 def test_smollm2_is_found_in_the_cache(smol, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert locate(SMOL) == smol
+
+
+@pytest.mark.parametrize("bare", ["llama-4bit-128g.safetensors", "llama-4bit.pt"])
+def test_an_old_gptq_repository_has_a_lone_file_of_any_name(hub, copy, bare):
+    hub.publish(copy("safetensors"))
+    hub.files |= {bare: hub.files.pop("model.safetensors"), "quantize_config.json": b"{}"}
+    wanted = sorted(hub.files)
+    hub.files |= dict.fromkeys(["README.md", "old/other.safetensors", "old/other.pt"], b"x")
+    locate(REPO)
+    assert sorted(hub.downloads) == wanted
+
+
+def test_several_bare_files_are_not_guessed_between(hub, copy):
+    hub.publish(copy("safetensors"))
+    hub.files |= dict.fromkeys(["a.pt", "b.pt"], hub.files.pop("model.safetensors"))
+    with refused(REPO, "has no model.safetensors"):
+        locate(REPO)
+    assert hub.downloads == []
+
+
+def test_an_adapter_is_fetched_once_and_works_offline(hub, monkeypatch):
+    wanted = ["adapter_config.json", "adapter_model.safetensors"]
+    others = ["adapter_model.bin", "optimizer.pt", "checkpoint-9/adapter_model.safetensors"]
+    hub.files = {name: name.encode() for name in wanted + others}
+    folder = locate_adapter(REPO)
+    assert sorted(hub.downloads) == wanted
+    with refused(REPO, "LoRA adapter", "--lora"):
+        locate(REPO)
+    hub.requests.clear()
+    assert locate_adapter(REPO) == folder and hub.requests == []
+    shutil.rmtree(folder.parent.parent / "trees")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert locate_adapter(REPO) == folder
+
+
+def test_a_model_is_not_an_adapter(hub, copy):
+    hub.publish(copy("safetensors"))
+    with refused(REPO, "adapter_config.json"):
+        locate_adapter(REPO)
+    assert hub.downloads == []

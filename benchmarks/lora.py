@@ -1,0 +1,71 @@
+"""Times decoding with an adapter on every linear, against an engine that holds none.
+
+python -m benchmarks.lora [MODEL] [--quantize int4]
+"""
+
+import argparse
+import statistics
+
+import torch
+
+from fastgen import FastGen, GenArgs
+from fastgen._adapters import Adapter
+from fastgen._assemble import Assembly
+from fastgen._bench.trial import Point, Workload
+from fastgen._model_args import ModelArgs, tensor_shapes
+from fastgen._options import CHOICES
+
+PROMPT_LENGTH = 8
+
+
+def random_adapter(args: ModelArgs, rank: int) -> Adapter:
+    torch.manual_seed(0)
+    pairs = {
+        name: (0.02 * torch.randn(rank, shape[1]), 0.02 * torch.randn(shape[0], rank))
+        for name, shape in tensor_shapes(args).items()
+        if name.startswith("layers.") and len(shape) == 2
+    }
+    return Adapter(pairs, b"random")
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--quantize", choices=CHOICES["quantize"])
+    parser.add_argument("--rank", type=int, default=16, metavar="R")
+    parser.add_argument("--batch-sizes", type=int, nargs="+", default=[1, 8, 32], metavar="N")
+    parser.add_argument("--steps", type=int, default=10, metavar="N", help="timed in each round")
+    parser.add_argument("--rounds", type=int, default=4, metavar="N")
+    parser.add_argument("--threads", type=int, metavar="N")
+    given = parser.parse_args(argv)
+    if min(given.rank, given.steps, given.rounds, *given.batch_sizes) < 1:
+        parser.error("give numbers of at least 1")
+
+    settings = {"quantize": given.quantize, "threads": given.threads}
+    with FastGen.build(given.model, max_batch=max(given.batch_sizes), **settings) as gen:
+        parts = Assembly(gen._engine, gen.max_seq_len, "")
+        adapter = random_adapter(gen.model_args, given.rank)
+        rates: dict[tuple[int, bool], list[float]] = {}
+        for index in range(given.rounds):
+            for tuned in (False, True) if index % 2 else (True, False):
+                parts.engine.keep([adapter] if tuned else [])
+                workload = Workload(
+                    parts, GenArgs(temperature=0), False, adapter if tuned else None
+                )
+                for batch in given.batch_sizes:
+                    workload.check(point := Point(batch, PROMPT_LENGTH, given.steps + 1, True))
+                    steps = workload.run(point).steps[1:]  # the first one captures the graph
+                    rates.setdefault((batch, tuned), []).append(batch * len(steps) / sum(steps))
+        print(parts.engine.runner.ops.describe())
+    print("batch  base tok/s  adapter tok/s  speed lost (range)")
+    for batch in given.batch_sizes:
+        base, adapted = rates[batch, False], rates[batch, True]
+        lost = [1 - slow / fast for fast, slow in zip(base, adapted, strict=True)]
+        print(
+            f"{batch:>5}{statistics.median(base):>12.1f}{statistics.median(adapted):>15.1f}"
+            f"{statistics.median(lost):>12.1%} ({min(lost):.1%} to {max(lost):.1%})"
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -83,7 +83,7 @@ class Window:
         def ancestry(item: tuple[str, Task]) -> list[int]:
             text, task = item
             adapter = str(task.settings.get("adapter"))
-            starts = (text[:length] for length in _PREFIX_LENGTHS if length < 2 * len(text) + 64)
+            starts = (text[:length] for length in _PREFIX_LENGTHS if length <= 2 * len(text) + 64)
             return [first.setdefault((adapter, start), task.position) for start in starts]
 
         return [task for _, task in sorted(self._tasks, key=ancestry)]

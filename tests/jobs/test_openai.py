@@ -1,0 +1,56 @@
+"""OpenAI's batch files, with the answers checked by its own client's types."""
+
+from openai.types import Completion
+from openai.types.chat import ChatCompletion
+
+from fastgen import GenArgs
+from tests.jobs.desk import user
+
+CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+
+
+def request(name, url, **body):
+    return {"custom_id": name, "method": "POST", "url": url, "body": {"model": "m"} | body}
+
+
+def test_a_chat_request(desk, gen):
+    messages = [{"role": "developer", "content": "hm"}, user([{"type": "text", "text": "hi"}])]
+    settings = {"seed": 3, "n": 2, "max_completion_tokens": 4, "logprobs": True, "top_logprobs": 2}
+    (row,) = desk.answers([request("a", CHAT, messages=messages, stream=False, **settings)])
+    talk = [{"role": "system", "content": "hm"}, user("hi")]
+    expected = gen.chat([talk], GenArgs(4, temperature=1, seed=3, n=2, logprobs=2))
+    assert (row["custom_id"], row["error"], row["response"]["status_code"]) == ("a", None, 200)
+    body = ChatCompletion.model_validate(row["response"]["body"], strict=True)
+    assert [choice.message.content for choice in body.choices] == [c.text for c in expected]
+    tokens = body.choices[1].logprobs.content
+    assert [token.logprob for token in tokens] == expected[1].logprobs
+    assert len(tokens[0].top_logprobs) == 2
+    assert (body.model, body.usage.total_tokens) == ("m", expected[0].prompt_tokens + 8)
+
+
+def test_a_completion_request(desk, gen):
+    (row,) = desk.answers([request("a", TEXT, prompt="hi", temperature=0, logprobs=1)])
+    (expected,) = gen.generate(["hi"], GenArgs(6, temperature=0, logprobs=1))
+    (choice,) = Completion.model_validate(row["response"]["body"], strict=True).choices
+    assert (choice.text, choice.logprobs.token_logprobs) == (expected.text, expected.logprobs)
+
+
+def test_a_bad_request_is_answered_in_the_same_format(desk):
+    bad = {
+        "url": request("url", "/v1/embeddings", input="a"),
+        "'tools'": request("tools", CHAT, messages=[user("a")], tools=[{}]),
+        "not text": request("image", CHAT, messages=[user([{"type": "image_url"}])]),
+        "no prompt": request("none", TEXT),
+        "--truncate": request("long", TEXT, prompt="a" * 300),
+        "JSON": '{"custom_id": "torn',
+    }
+    for row, cause in zip(desk.answers(bad.values(), status=1), bad, strict=True):
+        assert list(row) == ["id", "custom_id", "response", "error"] and row["response"] is None
+        assert cause in row["error"]["message"]
+
+
+def test_more_samples_give_more_choices(desk):
+    desk.answers([request("a", TEXT, prompt="hi"), request("b", TEXT, prompt="hi", n=1)])
+    assert desk.run("--samples=3").status == 0 and desk.computed == 1
+    assert [len(row["response"]["body"]["choices"]) for row in desk.rows] == [3, 1]
+    assert desk.output.read_bytes() == desk.undisturbed("--samples=3")

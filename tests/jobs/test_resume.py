@@ -1,0 +1,257 @@
+"""A second run does what is missing, or refuses and touches nothing."""
+
+import errno
+import io
+import json
+import os
+import random
+import shutil
+import sqlite3
+import sys
+from contextlib import closing
+
+import pytest
+
+from fastgen import FastGen, GenArgs
+from fastgen._jobs import driver, fingerprint
+from fastgen._jobs.job import Job
+from fastgen._jobs.output import Output
+from fastgen._jobs.worker import LocalWorker
+from tests import tiny
+from tests.jobs.desk import prompts
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    """Saves after every step. Each step first calls the next function in this list, if any."""
+    monkeypatch.setattr(driver, "LATEST_SAVE", 0)
+    step, actions = LocalWorker.step, []
+
+    def watched(worker, tasks):
+        if actions:
+            actions.pop(0)()
+        return step(worker, tasks)
+
+    monkeypatch.setattr(LocalWorker, "step", watched)
+    return actions
+
+
+def interrupt():
+    raise KeyboardInterrupt
+
+
+def nothing():
+    pass
+
+
+def test_a_finished_job_loads_no_weights_and_changes_nothing(desk, monkeypatch):
+    desk.answers(prompts(5))
+    before = desk.output.read_bytes(), desk.output.stat().st_mtime_ns
+    monkeypatch.delattr(FastGen, "build")
+    assert "0 new answers and 5 earlier" in desk.run().err
+    assert (desk.output.read_bytes(), desk.output.stat().st_mtime_ns) == before
+    assert b"token_ids" not in desk.ledger.read_bytes()
+
+
+@pytest.mark.parametrize("tail", [b"", b'{"i', b'{"id": 3, "sam', b"\0" * 900])
+def test_a_torn_last_line_is_mended(desk, tail):
+    desk.answers(prompts(5))
+    whole = desk.output.read_bytes()
+    desk.output.write_bytes(b"".join(whole.splitlines(keepends=True)[:3]) + tail)
+    assert desk.run().status == 0
+    assert (desk.output.read_bytes(), desk.computed) == (whole, 2)
+
+
+def test_more_samples_and_more_rows_cost_only_the_new_work(desk):
+    desk.answers(prompts(5), "--samples=2")
+    desk.write(prompts(7))
+    assert desk.run("--samples=3").status == 0 and desk.computed == 5 + 2 * 3
+    assert desk.output.read_bytes() == desk.undisturbed("--samples=3")
+    assert "has 3 samples" in desk.refused("--samples=2")
+
+
+def test_a_bad_row_can_be_mended(desk):
+    rows = prompts(4)
+    desk.answers([rows[0], "{oops", *rows[2:], "{oops"], status=1)
+    assert desk.run().status == 1 and desk.computed == 0
+    desk.write(rows)
+    assert desk.run().status == 0 and desk.computed == 1
+    assert desk.output.read_bytes() == desk.undisturbed()
+
+
+def test_any_series_of_interruptions_gives_the_same_file(desk, steps, monkeypatch):
+    monkeypatch.setattr("fastgen._jobs.source.WINDOW_ROWS", 7)
+    monkeypatch.setattr(driver, "MOST_UNWRITTEN", 11)
+    dice = random.Random(0)
+    rows = [
+        {"prompt": dice.choice("abc") * 70 + str(i), "max_tokens": dice.choice([-1, 0, 2, 5, 20])}
+        for i in range(60)
+    ]
+    count, samples, computed = 20, 1, 0
+    for _ in range(15):
+        count, samples = min(60, count + dice.randrange(5)), samples + (dice.random() < 0.15)
+        desk.write(rows[:count])
+        steps[:] = [nothing] * dice.randrange(60) + [interrupt]
+        assert desk.run("-n", samples, "--max-batch", dice.randint(1, 8)).status in (1, 130)
+        computed += desk.computed
+    steps.clear()
+    assert desk.run("-n", samples).status == 1
+    assert computed + desk.computed == sum("text" in row for row in desk.rows)
+    assert desk.output.read_bytes() == desk.undisturbed("-n", samples)
+
+
+def test_work_behind_a_slow_row_is_on_disk(desk, steps):
+    def look():
+        with closing(sqlite3.connect(desk.ledger)) as db:
+            assert db.execute("SELECT count(line) FROM lines").fetchone() == (5,)
+        assert desk.output.read_bytes() == b""
+        interrupt()
+
+    desk.write([{"prompt": "slow", "max_tokens": 200, "ignore_eos": True}, *prompts(5)])
+    steps[:] = [nothing] * 20 + [look]
+    assert desk.run().status == 130 and not desk.manifest["complete"]
+    assert desk.run().status == 0 and desk.computed == 1
+
+
+def test_the_batch_stays_full_across_windows(desk, monkeypatch):
+    monkeypatch.setattr("fastgen._jobs.source.WINDOW_ROWS", 6)
+    step, sizes = LocalWorker.step, []
+
+    def watched(worker, tasks):
+        report = step(worker, tasks)
+        sizes.append(len(worker._gen._engine.scheduler.running) + len(report.results))
+        return report
+
+    monkeypatch.setattr(LocalWorker, "step", watched)
+    rows = [{"prompt": f"{i}:", "max_tokens": 1 + i % 5} for i in range(60)]
+    desk.answers(rows, "--max-batch=4", "--ignore-eos")
+    assert set(sizes[:-5]) == {4}
+
+
+@pytest.mark.parametrize(
+    "flag",
+    ["--seed=1", "--max-tokens=7", "--stop=x", "--chat", "--keep=a", "--truncate=left"]
+    + ["--dtype=bfloat16", "--max-seq-len=99", "--backend=reference"],
+)
+def test_a_setting_that_affects_results_is_refused(desk, flag):
+    desk.answers(prompts(2))
+    assert flag[2:].partition("=")[0].replace("-", "_") + " was" in desk.refused(flag)
+
+
+def test_other_settings_may_change_and_overwrite_starts_again(desk):
+    desk.answers(prompts(2))
+    flags = "--threads=2", "--max-batch=3", "--no-prefix-cache", "--speculate=3", "--seed=0"
+    assert desk.run(*flags, "--kv-cache-tokens=64", "--dtype=auto").status == 0
+    assert desk.computed == 0
+    assert "attention" in desk.refused("--overwrite", "--attention=triton", "--device=cpu")
+    assert desk.run("--overwrite", "--seed=1").status == 0 and desk.computed == 2
+    assert desk.output.read_bytes() == desk.undisturbed("--seed=1")
+
+
+def test_a_job_with_no_answer_yet_takes_any_settings(desk):
+    desk.answers([{"question": "a"}], status=1)
+    assert desk.run("--prompt-field=question").status == 0 and "text" in desk.rows[0]
+
+
+def test_deleting_the_output_starts_again(desk):
+    desk.answers(prompts(2))
+    desk.output.unlink()
+    assert desk.run("--seed=1").status == 0 and desk.computed == 2
+
+
+@pytest.mark.parametrize(
+    "change", [{"prompt": "other"}, {"id": "x"}, {"top_k": 3}, {"gold": 1}, {"prompt": None}]
+)
+def test_a_finished_row_may_not_change(desk, change):
+    desk.answers(rows := prompts(3), "--keep=gold")
+    desk.write([rows[0], rows[1] | change, rows[2]])
+    assert "line 2 of the input has changed" in desk.refused("--keep=gold")
+
+
+def test_the_input_may_change_its_form_but_lose_no_row(desk, monkeypatch):
+    desk.answers(rows := prompts(3))
+    desk.write(rows[:2])
+    assert "lost rows" in desk.refused()
+    desk.input = "-"
+    text = json.dumps([row | {"unused": 1} for row in prompts(4)])
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(text.encode())))
+    assert desk.run("--samples=2", "--format=json").status == 0 and desk.computed == 5
+
+
+def test_the_model_may_move_but_not_change(desk):
+    desk.answers(prompts(2))
+    desk.model = shutil.copytree(desk.model, desk.folder / "moved", copy_function=shutil.copy)
+    (desk.model / "results.json").write_text("{}")
+    assert desk.run().status == 0 and desk.computed == 0
+    config = desk.model / "tokenizer_config.json"
+    config.write_text(config.read_text().replace("assistant: ", "reply: "))
+    assert "model has changed (tokenizer_config.json)" in desk.refused()
+    tiny.build_hf(desk.model, seed=1)
+    assert "model has changed (model.safetensors)" in desk.refused()
+
+
+def test_huge_weights_and_adapters_are_fingerprinted_by_content(model, tmp_path):
+    job = Job(model="", input="", args=GenArgs(), engine={"lora": {"a": tmp_path}})
+    with (tmp_path / "any.safetensors").open("wb", buffering=0) as file:
+        file.truncate(20 << 30)  # sparse
+        before = fingerprint.of_model(job, model)
+        assert fingerprint.of_model(job, model) == before
+        os.pwrite(file.fileno(), b"\1" * (17 << 20), 7 << 30)
+        assert fingerprint.of_model(job, model) != before
+        file.truncate(0)
+
+
+@pytest.mark.parametrize("flags", [(), ("--overwrite",)])
+def test_a_file_of_someone_else_is_never_overwritten(desk, flags):
+    desk.write(prompts(2))
+    for name in ("out.jsonl", "out.jsonl.manifest.json", "out.jsonl.ledger"):
+        (path := desk.folder / name).write_text('{"id": "my thesis"}')
+        assert "move it" in desk.refused(*flags)
+        path.unlink()
+    assert "never overwritten" in desk.refused(*flags, "-o", desk.input)
+    assert desk.run().status == 0
+    whole = desk.output.read_bytes()
+    for edited in (whole.replace(b'"text"', b'"mine"', 1), whole + b"note", whole * 2):
+        desk.output.write_bytes(edited)
+        assert "never overwritten" in desk.refused(*flags)
+
+
+def test_a_second_job_on_the_same_output_is_refused(desk):
+    desk.answers(prompts(2))
+    with closing(Output(desk.output)):
+        assert "another job" in desk.refused("--overwrite")
+
+
+@pytest.mark.parametrize("call", ["pwrite", "fsync"])
+def test_a_full_disk_leaves_a_job_that_resumes(desk, steps, monkeypatch, call):
+    pwrite = os.pwrite
+
+    def full(file, *rest):
+        if rest:
+            pwrite(file, rest[0][:30], rest[1])
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    desk.write(prompts(20))
+    with monkeypatch.context() as patch:
+        steps[:] = [nothing] * 10 + [lambda: patch.setattr(os, call, full)]
+        done = desk.run("--max-batch=2")
+    assert done.status == 2 and "free some space" in done.err
+    assert desk.run().status == 0 and desk.computed < 18
+    assert desk.output.read_bytes() == desk.undisturbed()
+
+
+def test_the_manifest(desk):
+    desk.answers(prompts(3), "--seed=9")
+    manifest = desk.manifest
+    assert (manifest["version"], manifest["complete"], manifest["input"]["rows"]) == (1, True, 3)
+    assert manifest["settings"] == {"gen_length": 6, "temperature": 1, "seed": 9}
+    (run,) = manifest["runs"]
+    assert run["phases"]["total"]["seconds"] > 0 and "torch" in run["versions"]
+
+    run["versions"]["torch"] = "0.1"
+    (path := desk.folder / "out.jsonl.manifest.json").write_text(json.dumps(manifest))
+    desk.write(prompts(4))
+    assert "rounding may differ" in desk.run("--seed=9").err
+    assert desk.manifest["input"]["fingerprint"] != manifest["input"]["fingerprint"]
+    path.write_text(json.dumps(manifest | {"version": 2}))
+    assert "this version" in desk.refused("--seed=9")

@@ -1,0 +1,294 @@
+"""What a row means, and what its answer holds."""
+
+import csv
+import json
+import random
+
+import pytest
+import torch
+import transformers
+
+from fastgen import ConfigError, FastGen, GenArgs, RequestError, batch
+from fastgen._jobs.job import Task
+from fastgen._jobs.source import Window
+from tests import tiny
+from tests.jobs.desk import prompts, user
+from tests.text import helpers
+
+GREEDY = GenArgs(6, temperature=0)
+SYSTEM = {"role": "system", "content": "be brief"}
+
+
+def ids(rows):
+    return [row["token_ids"] if isinstance(row, dict) else row.token_ids for row in rows]
+
+
+def test_each_kind_of_prompt_is_answered_as_by_the_library(desk, gen):
+    rows = [{"prompt": "a\u2028b"}, {"messages": [user("hi")]}, {"prompt_token_ids": [1, 7, 9]}]
+    raw, listed = gen.generate(["a\u2028b", [1, 7, 9]], GREEDY)
+    expected = [raw, *gen.chat([[user("hi")]], GREEDY), listed]
+    fields = ("text", "token_ids", "finish_reason", "prompt_tokens")
+    assert desk.answers(rows, "--temperature=0") == [
+        {"id": index, "sample": 0} | {name: getattr(completion, name) for name in fields}
+        for index, completion in enumerate(expected)
+    ]
+
+
+def test_chat_and_system(desk, gen):
+    own = [{"role": "system", "content": "other"}, user("hi")]
+    rows = [{"prompt": "hi"}, {"messages": [user("hi")]}, {"messages": own}]
+    found = desk.answers(rows, "--chat", "--system=be brief", "--temperature=0")
+    assert ids(found) == ids(gen.chat([[SYSTEM, user("hi")]] * 2 + [own], GREEDY))
+
+
+def test_a_suffix_asks_for_infilling(desk, tmp_path):
+    tokenizer = helpers.write_code_llama(helpers.write_sentencepiece(tmp_path), tmp_path)
+    desk.model = tmp_path / "model"
+    tiny.build_hf(desk.model, vocab_size=450)
+    flags = "--temperature=0", "--tokenizer-path", tokenizer
+    with FastGen.build(desk.model, GREEDY, tokenizer_path=tokenizer, threads=1) as gen:
+        expected = gen.infill([("hi", "end")])
+    assert ids(desk.answers([{"prompt": "hi", "suffix": "end"}], *flags)) == ids(expected)
+    rows = [{"prompt": "hi " * 400, "suffix": "end"}, {"prompt": "hi", "suffix": "end " * 400}]
+    cut, bad = desk.answers(rows, *flags, "--truncate=left", status=1)
+    assert cut["prompt_tokens"] == 250 and "even when it is cut" in bad["error"]
+
+
+def test_a_continuation_is_scored_as_by_transformers(desk):
+    (row,) = desk.answers([{"prompt": "abc", "continuation": " de"}], "--samples=3")
+    tokens = torch.tensor([1, *(byte + 3 for byte in b"abc de")])
+    with torch.no_grad():
+        logits = transformers.LlamaForCausalLM.from_pretrained(desk.model)(tokens[None]).logits[0]
+    expected = logits.log_softmax(-1)[range(3, 6), tokens[4:]].tolist()
+    assert (row["token_ids"], row["prompt_tokens"]) == (tokens[4:].tolist(), 4)
+    assert row["logprobs"] == pytest.approx(expected, abs=1e-4)
+    assert row["logprob"] == pytest.approx(sum(expected), abs=1e-3)
+
+
+def test_a_row_has_its_own_settings(desk, gen):
+    own = {"seed": 5, "n": 2, "top_k": 9, "logprobs": 2}
+    row = {"prompt": "hi", "max_tokens": 4, "logit_bias": {"50": 3}, "stop": None} | own
+    expected = gen.generate(["hi"], GenArgs(4, temperature=1, logit_bias={50: 3}, **own))
+    *found, usual = desk.answers([row, {"prompt": "hi"}])
+    assert [(r["token_ids"], r["logprobs"]) for r in found] == [
+        (c.token_ids, c.logprobs) for c in expected
+    ]
+    assert len(found[0]["top_logprobs"][0]) == 2 and "logprobs" not in usual
+
+
+def test_a_table_means_what_json_means(desk):
+    rows = [
+        {"id": "a", "prompt": "12", "temperature": 0.5, "n": 2, "ignore_eos": True, "stop": "7"},
+        {"id": "b", "messages": [user("hi")], "stop": ["x", "y"], "max_tokens": 3},
+        {"id": "c", "prompt_token_ids": [1, 5], "logit_bias": {"9": 50}, "max_tokens": 4.0},
+    ]
+    expected = desk.answers([*rows[:2], rows[2] | {"max_tokens": 4}])
+    desk.input = desk.folder / "in.csv"
+    with desk.input.open("w", newline="") as file:
+        table = csv.DictWriter(file, list(rows[0] | rows[1] | rows[2]))
+        table.writeheader()
+        for row in rows:
+            cells = {k: json.dumps(v) if isinstance(v, list | dict) else v for k, v in row.items()}
+            table.writerow(cells)
+    assert desk.run("--overwrite").status == 0 and desk.rows == expected
+
+
+@pytest.mark.parametrize("cell", ["1,000", "1.000", "many"])
+def test_an_unclear_number_in_a_table_is_an_error(desk, cell):
+    desk.input = desk.folder / "in.csv"
+    (row,) = desk.answers(["prompt;max_tokens", f"hi;{cell}"], status=1)
+    assert row["error"].startswith("line 2: ") and "max" in row["error"]
+
+
+def test_randomness_comes_from_the_seed_the_id_and_the_sample(desk):
+    rows = [{"id": name, "prompt": "same"} for name in ("a", "b", 7)]
+    first = ids(desk.answers(rows, "--samples=2"))
+    assert len(set(map(tuple, first))) == 6
+    moved = [rows[2] | {"id": "7"}, rows[0]]
+    assert ids(desk.answers(moved, "--samples=2", "--max-batch=1")) == first[4:] + first[:2]
+    assert not any(row in first for row in ids(desk.answers(rows, "--samples=2", "--seed=1")))
+
+
+def test_fields_of_another_file(desk):
+    rows = [{"key": "k", "q": "{x}", "n": 10**6, "text": "é", "gold": [1, None]}]
+    flags = ["--id-field=key", "--keep=gold", "--keep=text", "--temperature=0"]
+    (row,) = desk.answers(rows, *flags, r"--template={{{n}}} {q}\nA\\n")
+    assert (row["id"], row["gold"], row["input_text"]) == ("k", [1, None], "é")
+    plain = [{"key": "k", "body": "{1000000} {x}\nA\\n"}]
+    assert desk.answers(plain, *flags, "--prompt-field=body")[0]["text"] == row["text"]
+    assert "no row has the field 'gold'" in desk.run(*flags, "--prompt-field=body").err
+
+
+BAD = [
+    ("{not json", "JSON"),
+    ({"text": "hi"}, "no 'prompt', only 'text'"),
+    ({"prompt": 5}, "give a text"),
+    ({"prompt": "a", "messages": [user("b")]}, "keep one"),
+    ({"prompt": "\ud83d"}, "surrogate"),
+    ({"prompt": "x" * 300}, "--truncate"),
+    ({"prompt": "a", "temperature": "hot"}, "temperature"),
+    ({"prompt": "a", "seed": 2**64}, "seed"),
+    ({"prompt": "a", "n": 10**9}, "n is"),
+    ({"prompt": "a", "n": 2, "samples": 3}, "repeats"),
+    ({"prompt": "a", "logit_bias": {"x": 1}}, "logit_bias"),
+    ({"prompt": "a", "adapter": ["x"]}, "adapter"),
+    ({"prompt": "a", "adapter": "absent"}, "adapter"),
+    ({"prompt": "a", "suffix": "b"}, "infilling"),
+    ({"prompt": "a", "continuation": 5}, "continuation"),
+    ({"prompt": "a", "continuation": "b" * 300}, "continuation"),
+    ({"prompt": "a", "id": "first"}, "line 1 has the id 'first'"),
+    ({"prompt": "a", "id": [1]}, "whole number"),
+    ({"prompt_token_ids": [1, 300]}, "token id"),
+    ({"prompt_token_ids": []}, "empty"),
+    ({"messages": "hi"}, "give a list"),
+    ({"messages": [{"role": "robot", "content": "a"}]}, "role"),
+]
+
+
+def test_a_bad_row_names_its_line_and_harms_no_other(desk):
+    good = [{"id": name, "prompt": "hi"} for name in ("first", "last")]
+    expected = desk.answers(good)
+    desk.write([good[0], "", *(row for row, _ in BAD), good[1]])
+    done = desk.run("--overwrite")
+    assert done.status == 1 and f"{len(BAD)} of them bad" in done.err
+    first, *errors, last = desk.rows
+    assert [first, last] == expected
+    for line, (row, (_, cause)) in enumerate(zip(errors, BAD, strict=True), 3):
+        assert list(row) == ["id", "error"]
+        assert row["error"].startswith(f"line {line}: ") and cause in row["error"]
+
+
+def test_any_value_in_any_field_gives_an_answer_or_an_error(desk):
+    dice = random.Random(0)
+    values = [None, True, 0, 2, -1, 1.5, 10**30, float("nan"), "", "a", "\ud800", [], [3], ["a"]]
+    values += [{}, {"3": 1}, [{}], [user("a")], [[1]], {"prompt": "a"}, "/v1/completions"]
+    names = ["prompt", "messages", "prompt_token_ids", "suffix", "continuation", "id", "gold"]
+    names += [*vars(GenArgs()), "model", "top_logprobs", "custom_id", "body", "url"]
+    rows = []
+    for index in range(1500):
+        row = {"prompt": "a"} | {dice.choice(names): dice.choice(values) for _ in range(2)}
+        url = dice.choice(["/v1/completions", "/v1/chat/completions"])
+        if index % 3 == 0 and "chat" in url:
+            row = {"messages": [user(row.pop("prompt"))]} | row
+        rows.append(row if index % 3 else {"custom_id": f"r{index}", "url": url, "body": row})
+    found = desk.answers(rows, "--keep=gold", status=1)
+    assert sum(row.get("sample", 0) == 0 for row in found) == len(rows)
+    assert "NaN" not in json.dumps([row["gold"] for row in found])
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_truncation_spares_the_format_and_leaves_room_for_the_answer(desk, gen, side):
+    text = "".join(map(str, range(200)))
+
+    def cut(length):
+        return text[-length:] if side == "left" else text[:length]
+
+    rows = [{"prompt": text}, {"messages": [user(text)]}, {"prompt": text, "continuation": "ab"}]
+    raw, chat, scored = desk.answers(rows, "--temperature=0", "--truncate", side)
+    frame = len(gen._prompter.chat([user("x")]).ids) - 1
+    expected = gen.generate([cut(249)], GREEDY) + gen.chat([[user(cut(250 - frame))]], GREEDY)
+    assert ids([raw, chat]) == ids(expected)
+    assert [scored["logprobs"]] == gen.score([cut(253)], ["ab"])
+
+
+def test_a_small_cache_never_shortens_an_answer(desk):
+    rows = [{"prompt": "a"}, {"prompt": "b" * 30}, {"prompt": "c" * 50}]
+    found = desk.answers(rows, "--kv-cache-tokens=32", "--ignore-eos", status=1)
+    assert ["KV cache" in row.get("error", "") for row in found] == [False, True, True]
+    assert desk.run("--ignore-eos").status == 0 and desk.computed == 2
+
+
+@pytest.mark.parametrize("prefix_cache", [True, False])
+def test_sixteen_samples_compute_their_prompt_once(desk, prefix_cache):
+    desk.write([{"prompt": "x" * 199}])
+    settings = {"threads": 1, "prefix_cache": prefix_cache}
+    summary = batch.run(desk.model, desk.input, desk.output, GenArgs(4, n=16), **settings)
+    prefill = summary.stats.phases[0]
+    assert (summary.rows, summary.computed, summary.errors, prefill.name) == (1, 16, 0, "prefill")
+    assert 200 <= prefill.tokens < 200 + 16  # each other sample starts from the last token
+    assert summary.stats.phases[-1].tokens == sum(map(len, ids(desk.rows)))
+
+
+def test_rows_that_share_a_prefix_run_together_and_are_written_in_order(desk):
+    rows = [{"prompt": f"{'abcd'[index % 4] * 191}{index:02}"} for index in range(24)]
+    found = desk.answers(rows, "--kv-cache-tokens=256", "--max-batch=1")
+    assert [row["id"] for row in found] == list(range(24))
+    assert desk.manifest["runs"][0]["phases"]["prefill"]["tokens"] <= 4 * 192 + 24 * 2
+
+
+def test_rows_with_nothing_in_common_keep_their_order():
+    window, texts = Window(), ["z" * 90, "b", "a" * 300, "z" * 70 + "y", "", "a" * 200]
+    for position, text in enumerate(texts):
+        window.add(Task(position, position, "raw", text, None, None, {}, {}, None, [0]))
+    assert [task.position for task in window.grouped()] == [0, 3, 1, 2, 5, 4]
+
+
+def test_dry_run(desk, monkeypatch):
+    monkeypatch.delattr(FastGen, "build")
+    desk.write([{"prompt": "x" * 40 + "a"}, {"text": "?"}, {"prompt": "x" * 40 + "b"}])
+    done = desk.run("--dry-run", "--samples=3", "--kv-cache-tokens=96")
+    report = dict(line.split(": ", 1) for line in done.out.splitlines())
+    assert done.status == 1 and list(desk.folder.iterdir()) == [desk.input]
+    assert [report[name] for name in ("rows", "samples", "prompt tokens")] == ["3", "6", "84"]
+    assert (report["in shared prefixes"], report["new tokens"]) == ("32 (38%)", "at most 36")
+    assert report["cache"].endswith("512 bytes; the longest sample fits 2 at once")
+    assert report["bad rows"] == "1" and "no 'prompt'" in report["  line 2"]
+    assert "does not fit" in desk.run("--dry-run", "--kv-cache-tokens=32").out
+
+
+def test_progress_is_logged(desk, monkeypatch):
+    monkeypatch.setattr("fastgen._jobs.progress.LOG_SECONDS", 0)
+    desk.write(prompts(3))
+    err = desk.run("--max-tokens=1", "--max-batch=1").err
+    assert "1 of 3 rows" in err and "tokens/s, 00:" in err
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--template=no field"], "names no field"),
+        (["--template={a"], "malformed"),
+        (['--template={"a": 1}'], "no name"),
+        (["--template={a}", "--prompt-field=a"], "drop one"),
+        (["--temperature=-1"], "temperature"),
+        (["--attention=triton", "--device=cpu"], "attention"),
+        (["-o", "-"], "file's name"),
+        (["-o", "{folder}/out.csv"], "JSON Lines"),
+        (["-o", "{folder}/absent/out.jsonl"], "check the folder"),
+    ],
+)
+def test_a_bad_flag_leaves_no_file(desk, flags, cause):
+    desk.write(prompts(1))
+    assert cause in desk.refused(*(flag.replace("{folder}", str(desk.folder)) for flag in flags))
+
+
+def test_an_input_that_is_absent_or_empty(desk):
+    assert "cannot read" in desk.refused()
+    desk.write([""])
+    assert "no rows" in desk.refused()
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [{"truncate": "middle"}, {"keep": 3}, {"chat": "no"}, {"template": 1}, {"args": {}}, {"x": 1}],
+)
+def test_python_checks_its_arguments(desk, wrong):
+    desk.write(prompts(1))
+    with pytest.raises((ConfigError, RequestError)):
+        batch.run(desk.model, desk.input, desk.output, **wrong)
+    assert not desk.output.exists()
+
+
+@pytest.mark.slow
+def test_public_data_sets_run_as_they_are(desk, data):
+    desk.model = data / "stories260K" / "one-shard"
+    desk.input = data / "text" / "HumanEval.jsonl.gz"
+    assert desk.run("--id-field=task_id", "--samples=4").status == 0
+    expected = [(f"HumanEval/{task}", sample) for task in range(164) for sample in range(4)]
+    assert [(row["id"], row["sample"]) for row in desk.rows] == expected
+
+    desk.input = data / "text" / "gsm8k_test.jsonl"
+    flags = r"--template=Question: {question}\nAnswer:", "--keep=answer", "--overwrite"
+    assert desk.run(*flags).status == 0
+    answers = [json.loads(line)["answer"] for line in desk.input.read_bytes().splitlines()]
+    assert [row["answer"] for row in desk.rows] == answers

@@ -26,7 +26,7 @@ class Encoder:
         self._job, self._prompter, self._vocab = job, prompter, model.vocab_size
         # The cache's size plays no part: it may differ from one run to the next.
         self.context: int = job.engine.get("max_seq_len") or model.max_seq_len
-        self._usual = checked(job.args, self._vocab)
+        self._usual = _checks.gen_args(job.args, self._vocab)
 
     def encode(self, task: Task) -> Encoded:
         args, prompt = self._args(task), self._prompt(task)
@@ -52,8 +52,10 @@ class Encoder:
         args, own = self._usual, dict(task.settings)
         if isinstance(biases := own.get("logit_bias"), dict):  # JSON's keys are texts
             own["logit_bias"] = {_number(key): bias for key, bias in biases.items()}
+        if own.get("adapter") == "":  # the base model, as with --adapter
+            own["adapter"] = None
         if own:
-            args = checked(replace(self._job.args, **own), self._vocab)
+            args = _checks.gen_args(replace(self._job.args, **own), self._vocab)
         seed = args.seed if "seed" in own else seed_of(args.seed, task.id)
         return replace(args, seed=seed, n=task.samples[-1] + 1)
 
@@ -85,13 +87,6 @@ class Encoder:
         if head + tail > room or (prompt.kind == "infill" and set(cut) & set(frame)):
             raise RequestError(f"{problem}, even when it is cut from the {side}: shorten it")
         return replace(prompt, ids=ids[:start] + ids[start + excess :])
-
-
-def checked(args: GenArgs, vocab_size: int) -> GenArgs:
-    """Whether an adapter of that name is loaded is for the engine to say."""
-    if not isinstance(args.adapter, str | None):
-        raise RequestError(f"adapter is {_checks.brief(args.adapter)}: give an adapter's name")
-    return replace(_checks.gen_args(replace(args, adapter=None), vocab_size), adapter=args.adapter)
 
 
 def _number(key: str) -> Any:

@@ -9,7 +9,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from fastgen._jobs.encoder import checked
+from fastgen import _checks
 from fastgen._jobs.job import Job
 from fastgen._options import Options
 from fastgen._text.load import find_tokenizer
@@ -41,8 +41,8 @@ def of_model(job: Job, folder: Path) -> dict[str, str]:
             if (adapter := Path(path).expanduser()).is_dir():
                 files = _of_folder(adapter, _WEIGHTS)
                 found |= {f"adapter {name}: {file}": value for file, value in files.items()}
-            else:
-                found[f"adapter {name}"] = _of_file(adapter) if adapter.is_file() else str(path)
+            else:  # a Hugging Face id
+                found[f"adapter {name}"] = str(path)
     except OSError as error:
         raise CheckpointError(
             f"{error.filename} cannot be read ({error.strerror}): check its permissions"
@@ -54,11 +54,11 @@ def of_settings(job: Job) -> dict[str, Any]:
     """Only those that differ from their defaults, so that a new setting stops no old job."""
     plain = Job(model="", input="", args=GenArgs(), engine={})
     given, usual = (
-        {name: getattr(j, name) for name in _SHAPING} | asdict(checked(j.args, sys.maxsize))
+        {name: getattr(j, name) for name in _SHAPING}
+        | asdict(_checks.gen_args(j.args, sys.maxsize))
         for j in (job, plain)
     )
-    given |= {name: value for name, value in job.engine.items() if name not in _BY_CONTENT}
-    given["dtype"] = str(given.get("dtype", "auto")).removeprefix("torch.")
+    given |= {k: v for k, v in job.engine.items() if k not in _BY_CONTENT and v != "auto"}
     usual |= vars(Options())
     changed = {
         name: value

@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import fields, replace
 from functools import partial
@@ -12,7 +13,6 @@ from typing import Any
 from fastgen import _checks, _choose, mp_utils
 from fastgen._checkpoint import locate
 from fastgen._jobs import mirror, plan, session
-from fastgen._jobs.encoder import checked
 from fastgen._jobs.job import Job
 from fastgen._jobs.worker import LocalWorker
 from fastgen._options import Options
@@ -29,11 +29,17 @@ def make_job(model: Any, input: Any, args: Any, engine: dict[str, Any], **readin
     _checks.path("input", input, "a file, or - for standard input")
     if not isinstance(args := GenArgs() if args is None else args, GenArgs):
         raise RequestError(f"the settings are {_checks.brief(args)}: give a GenArgs")
-    valid = checked(args, sys.maxsize)
+    valid = _checks.gen_args(args, sys.maxsize)
     args = replace(args, seed=valid.seed or 0, n=valid.n)
     options = {field.name for field in fields(Options)}
-    if unknown := sorted(engine.keys() - options - {"device", "tokenizer_path"}):
+    if unknown := sorted(engine.keys() - options - {"device", "tokenizer_path", "lora"}):
         raise ConfigError(f"there is no setting {unknown[0]!r}: see docs/batch.md")
+    if not isinstance(adapters := engine.get("lora") or {}, Mapping):
+        raise ConfigError(f"lora is {_checks.brief(adapters)}: give a dict of names and folders")
+    for name, path in adapters.items():
+        _checks.adapter(name, path)
+    if (tokenizer := engine.get("tokenizer_path")) is not None:
+        _checks.path("tokenizer_path", tokenizer, "a tokenizer's file or folder")
     if "dtype" in engine:
         engine = engine | {"dtype": str(engine["dtype"]).removeprefix("torch.")}
     Options(**{name: value for name, value in engine.items() if name in options})

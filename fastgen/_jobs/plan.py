@@ -103,8 +103,8 @@ def _cache(job: Job, model: ModelArgs, stored: torch.dtype, ranks: int) -> tuple
     engine = job.engine
     name = str(engine.get("dtype", "auto")).removeprefix("torch.")
     width = (stored if name == "auto" else getattr(torch, name)).itemsize
-    cache_width = 1 if "8" in str(engine.get("kv_dtype")) else width
-    weight_width = next((n / 8 for n in (4, 8) if str(n) in str(engine.get("quantize"))), width)
+    cache_width = 1 if engine.get("kv_dtype") == "int8" else width
+    weight_width = {"int8": 1, "int4": 0.5, "nf4": 0.5}.get(engine.get("quantize") or "", width)
     token_bytes = 2 * model.n_layers * model.n_kv_heads * model.head_dim * cache_width
     device = _choose.pick_device(engine.get("device"), engine.get("backend", "auto"))
     free = (

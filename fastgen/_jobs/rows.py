@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from dataclasses import dataclass, fields
 from string import Formatter
 from typing import Any, Literal
@@ -79,12 +80,10 @@ class Interpreter:
 
     def _id(self, position: int, given: dict[str, Any]) -> str | int:
         name = self._job.id_field or ("custom_id" if self._openai else "id")
-        if (value := given.get(name)) is None:
+        if (value := _whole(given.get(name))) is None:
             if name == "id" and not self._job.id_field:
                 return position
             raise _lacks(name, given, "add it, or change --id-field")
-        if isinstance(value, float) and value.is_integer():  # pandas, in a column with gaps
-            return int(value)
         if isinstance(value, bool) or not isinstance(value, str | int):
             raise RequestError(f"{name} is {_checks.brief(value)}: give a text or a whole number")
         return value
@@ -100,7 +99,7 @@ class Interpreter:
             if (name := self._settings.get(key)) and value is not None:
                 if name in settings:
                     raise RequestError(f"{key} repeats another of the row's settings: keep one")
-                settings[name] = _cell(key, value) if textual else value
+                settings[name] = _cell(key, value) if textual else _whole(value)
         n = _checks.integer("n", settings.pop("n", self._job.args.n), 1, _checks.MAX_SAMPLES)
         extras = {key: given.get(key) for key in self._extras}
         suffix, ending = extras.get("suffix"), extras.get("continuation")
@@ -180,8 +179,10 @@ def _cell(name: str, text: str) -> Any:
     """The value that a table's cell spells, as in JSON."""
     if name == "adapter" or (name == "stop" and not text.startswith(('["', "[]"))):
         return text
+    if re.fullmatch(r"-?(0,\d+|\d+,\d\d?)", text := text.strip()):  # it cannot mark thousands
+        text = text.replace(",", ".")
     try:
-        value = json.loads(text.lower() if text.strip().isalpha() else text)
+        value = json.loads(text.lower() if text.isalpha() else text)
     except (ValueError, RecursionError):
         try:
             value = float(text)  # such as .5 and +3
@@ -190,9 +191,13 @@ def _cell(name: str, text: str) -> Any:
                 f"{name} is {_checks.brief(text)}: write it as in JSON, with a point for decimals "
                 "and nothing between thousands"
             ) from None
-    if isinstance(value, float) and value.is_integer() and not text.strip().endswith(".000"):
-        return int(value)  # pandas writes 8.0, but 1.000 may be a thousand
-    return value
+    return value if text.endswith(".000") else _whole(value)  # 1.000 may be a thousand
+
+
+def _whole(value: Any) -> Any:
+    """pandas writes 8 as 8.0 in a column with gaps. A larger float may have lost digits."""
+    exact = isinstance(value, float) and value.is_integer() and abs(value) < 2**53
+    return int(value) if exact else value
 
 
 def _lacks(name: str, given: dict[str, Any], remedy: str) -> RequestError:

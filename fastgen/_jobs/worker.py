@@ -94,8 +94,7 @@ class LocalWorker:
             raise RequestError(_TOO_SMALL)
         line = partial(_Line, task.position, limit=encoded.limit)
         if ending is not None:
-            adapter = {"adapter": args.adapter} if args.adapter else {}
-            request = gen._maker.scoring(ids + ending, len(ids), **adapter)
+            request = gen._maker.scoring(ids + ending, len(ids), args.adapter)
             score = partial(lines.scored, task, ending, request.logprobs, len(ids))
             yield line(0, requests=[request], write=score)
             return

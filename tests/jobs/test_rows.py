@@ -3,7 +3,9 @@
 import csv
 import json
 import random
+from dataclasses import replace
 
+import peft
 import pytest
 import torch
 import transformers
@@ -76,20 +78,44 @@ def test_a_row_has_its_own_settings(desk, gen):
     assert len(found[0]["top_logprobs"][0]) == 2 and "logprobs" not in usual
 
 
+def test_a_row_chooses_its_adapter(desk):
+    def save(seed):
+        base = transformers.LlamaForCausalLM.from_pretrained(desk.model)
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(seed)
+            config = peft.LoraConfig(r=4, lora_alpha=32, init_lora_weights=False)
+            peft.get_peft_model(base, config).save_pretrained(folder)
+
+    folder = desk.folder / "adapter"
+    save(0)
+    with FastGen.build(desk.model, threads=1, lora={"a": folder}) as gen:
+        tuned = replace(GREEDY, adapter="a")
+        expected, scores = (
+            gen.generate(["hi"] * 2, [tuned, GREEDY]),
+            gen.score(["h"], ["i"], args=tuned),
+        )
+    rows = [{"prompt": "hi"}, {"prompt": "hi", "adapter": ""}, {"prompt": "h", "continuation": "i"}]
+    flags = "--temperature=0", f"--lora=a={folder}"
+    *found, scored = desk.answers(rows, *flags)
+    assert ids(found) == ids(expected) != ids(expected[::-1]) and [scored["logprobs"]] == scores
+    save(1)
+    assert "adapter a: adapter_model.safetensors" in desk.refused(*flags)
+
+
 def test_a_table_means_what_json_means(desk):
     rows = [
         {"id": "a", "prompt": "12", "temperature": 0.5, "n": 2, "ignore_eos": True, "stop": "7"},
         {"id": "b", "messages": [user("hi")], "stop": ["x", "y"], "max_tokens": 3},
         {"id": "c", "prompt_token_ids": [1, 5], "logit_bias": {"9": 50}, "max_tokens": 4.0},
     ]
-    expected = desk.answers([*rows[:2], rows[2] | {"max_tokens": 4}])
+    expected = desk.answers(rows)
     desk.input = desk.folder / "in.csv"
     with desk.input.open("w", newline="") as file:
         table = csv.DictWriter(file, list(rows[0] | rows[1] | rows[2]))
         table.writeheader()
         for row in rows:
             cells = {k: json.dumps(v) if isinstance(v, list | dict) else v for k, v in row.items()}
-            table.writerow(cells)
+            table.writerow({k: "0,5" if v == 0.5 else v for k, v in cells.items()})
     assert desk.run("--overwrite").status == 0 and desk.rows == expected
 
 

@@ -38,6 +38,7 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
         nargs="+",
         help=f"of {', '.join(MODULES)}; add settings to try others, as in llama.cpp:flash=off",
     )
+    add("--quantize", choices=("int8", "int4"), help="the peers then run Q8_0 or Q4_0")
     add("--rounds", type=int, default=5)
     add("--slow-rounds", type=int, default=3, help="the most for prefill-2048 and the job")
     add("--threads", type=int, default=_host.usable_cores())
@@ -49,7 +50,7 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
     args = parser.parse_args(argv)
 
     random = args.model in SHAPES
-    args.engines = args.engines or (["fastgen", "llama.cpp"] if random else list(MODULES))
+    args.engines = args.engines or list(MODULES)[: 2 if random else 3 if args.quantize else None]
     args.points = args.points or [name for name in POINTS if not (random and name == "job")]
     try:
         names = {parse_engine(label)[0] for label in args.engines}
@@ -59,6 +60,8 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
         parser.error("rounds and threads must be 1 or more")
     if random and ("job" in args.points or names - {"fastgen", "llama.cpp"}):
         parser.error("random weights have no tokenizer: use fastgen and llama.cpp, and no job")
+    if args.quantize and "transformers" in names:
+        parser.error("transformers has no such weights: leave it out of --engines")
     if args.json and "job" in args.points and not args.questions.is_file():
         parser.error(f"there is no {args.questions}: give --questions, or --points without job")
     return args
@@ -66,7 +69,7 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
 
 def measure(args: argparse.Namespace) -> report.Run:
     run: report.Run = {
-        "model": args.model,
+        "model": f"{args.model}, {args.quantize}" if args.quantize else args.model,
         "threads": args.threads,
         "cpu": hardware(torch.device("cpu"))["cpu"],
         "versions": {},
@@ -74,7 +77,8 @@ def measure(args: argparse.Namespace) -> report.Run:
     }
     args.json.parent.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
-        model = Model(args.model, Path(stack.enter_context(tempfile.TemporaryDirectory())))
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        model = Model(args.model, scratch, args.quantize)
         with model.open() as source:
             vocab = source.args.vocab_size
         workers = [

@@ -1,5 +1,6 @@
 """One source of weights for every engine, and its conversion to GGUF."""
 
+import ctypes
 import json
 import math
 from collections.abc import Iterator
@@ -14,8 +15,9 @@ from torch import Tensor
 from fastgen._checkpoint import locate, open_checkpoint
 from fastgen._model_args import ModelArgs, tensor_shapes
 from fastgen._random_weights import SHAPES, RandomWeights
-from fastgen._weights import Source
+from fastgen._source import Source
 
+PEER_TYPES = {None: "f16", "int8": "q8_0", "int4": "q4_0"}
 _GGUF_NAMES = {
     "tok_embeddings": "token_embd",
     "norm": "output_norm",
@@ -36,6 +38,7 @@ _GGUF_NAMES = {
 class Model:
     name: str  # a folder, a Hugging Face id, or a named shape for random weights
     scratch: Path
+    quantize: str | None = None  # fastgen's scheme, which stands for the peers' in PEER_TYPES
 
     @property
     def random(self) -> bool:
@@ -54,9 +57,13 @@ class Model:
                 yield source
 
     def gguf(self, dtype: str) -> Path:
-        """The model as a file of `f16` or `bf16` weights, written on first use."""
+        """The model as a file of `f16`, `bf16`, `q8_0` or `q4_0` weights, written on first use."""
         path = self.scratch / f"{dtype}.gguf"
-        if not path.exists():
+        if path.exists():
+            return path
+        if dtype.startswith("q"):
+            _quantize(self.gguf("f16"), path, dtype)
+        else:
             with self.open() as source:
                 _write(path, source, dtype, None if self.random else self.folder)
         return path
@@ -72,6 +79,18 @@ def gguf_name(name: str) -> str:
 def interleave(rows: Tensor, head_dim: int) -> Tensor:
     """GGUF rotates neighbouring rows of a head, where a `Source` rotates its two halves."""
     return rows.reshape(-1, 2, head_dim // 2, rows.shape[1]).transpose(1, 2).reshape(rows.shape)
+
+
+def _quantize(dense: Path, path: Path, dtype: str) -> None:
+    """With llama.cpp's own quantizer, at its defaults."""
+    import llama_cpp as lib
+    from llama_cpp._logger import set_verbose
+
+    set_verbose(False)
+    params = lib.llama_model_quantize_default_params()
+    params.ftype = getattr(lib, f"LLAMA_FTYPE_MOSTLY_{dtype.upper()}")
+    status = lib.llama_model_quantize(bytes(dense), bytes(path), ctypes.byref(params))
+    assert status == 0, f"llama_model_quantize returned {status}"
 
 
 def _write(path: Path, source: Source, dtype: str, tokenizer_folder: Path | None) -> None:
@@ -99,7 +118,7 @@ def _write(path: Path, source: Source, dtype: str, tokenizer_folder: Path | None
     if args.rope_scaling:
         writer.add_tensor("rope_freqs.weight", _rope_divisors(args).numpy())
     for name in tensor_shapes(args):
-        tensor = source.read(name)
+        assert isinstance(tensor := source.read(name), Tensor)
         if name.endswith((".wq", ".wk")):
             tensor = interleave(tensor, args.head_dim)
         if tensor.dim() == 1:

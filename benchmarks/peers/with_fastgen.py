@@ -16,7 +16,7 @@ from fastgen._scheduling.request import Request
 class Adapter(Engine):
     def __init__(self, model: Model, threads: int) -> None:
         super().__init__(model, threads)
-        options = Options(backend="cpu", threads=threads)
+        options = Options(backend="cpu", threads=threads, quantize=model.quantize)
         with model.open() as source:
             self._engine = _assemble.start(source, options, torch.device("cpu")).engine
 

@@ -11,7 +11,7 @@ from llama_cpp._logger import set_verbose
 
 from benchmarks.peers.engine import Engine, Settings
 from benchmarks.peers.points import DECODE_STEPS, Point, Prompts, shared_length
-from benchmarks.peers.weights import Model
+from benchmarks.peers.weights import PEER_TYPES, Model
 
 _BATCH_TOKENS = 2048
 _CACHE_TYPES = {"f32": lib.GGML_TYPE_F32, "f16": lib.GGML_TYPE_F16, "q8_0": lib.GGML_TYPE_Q8_0}
@@ -38,7 +38,7 @@ class Adapter(Engine):
         cache, in which sequences share the prefix's cells, gains 50% in the job and none elsewhere.
         """
         return {
-            "weights": "f16",
+            "weights": PEER_TYPES[self.model.quantize],
             "cache": "f16",
             "ubatch": "512",
             "flash": "off" if point.kind == "decode" and point.length > 1024 else "on",
@@ -102,6 +102,16 @@ class Adapter(Engine):
         for _ in range(steps):
             rows = self._run(rows)
         return time.perf_counter() - start
+
+    def score(self, ids: list[int]) -> list[float]:
+        """The log-probability of each token after the first."""
+        lib.llama_memory_clear(self._memory, False)
+        self._run([(0, at, token, True) for at, token in enumerate(ids[:-1])])
+        shape = (len(ids) - 1, self._vocab)
+        logits = np.ctypeslib.as_array(lib.llama_get_logits(self._context), shape)
+        chosen = logits[np.arange(len(logits)), ids[1:]]
+        top = logits.max(1)
+        return (chosen - top - np.log(np.exp(logits - top[:, None]).sum(1))).tolist()
 
     def _fill(self, prompts: Prompts) -> None:
         """Long contexts are copies of the first, each in cells of its own: a step costs as much."""

@@ -9,6 +9,7 @@ import openvino_genai as genai
 
 from benchmarks.peers.engine import Engine, Settings
 from benchmarks.peers.points import Point, Prompts, shared_length
+from benchmarks.peers.weights import PEER_TYPES
 
 
 class Adapter(Engine):
@@ -40,7 +41,7 @@ class Adapter(Engine):
             "INFERENCE_NUM_THREADS": self.threads,
             "KV_CACHE_PRECISION": settings["cache"],
         }
-        path = self.model.gguf("f16")
+        path = self.model.gguf(PEER_TYPES[self.model.quantize])
         self._pipeline = genai.ContinuousBatchingPipeline(path, scheduler, "CPU", properties)
         self.generate([[0] * 8], [2])  # compiles its kernels
 

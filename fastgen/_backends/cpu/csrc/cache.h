@@ -20,7 +20,5 @@ struct HeadCache {
   }
   T* keys(i64 page) const { return base + pages[page] * page_stride; }
   T* values(i64 page) const { return keys(page) + half; }
-  float* scales(const T* keys_or_values) const {
-    return (float*)(keys_or_values + LANES * padded);
-  }
+  float* scales(const T* keys_or_values) const { return (float*)(keys_or_values + LANES * padded); }
 };

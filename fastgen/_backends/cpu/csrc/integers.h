@@ -61,14 +61,15 @@ INLINE Words dot_codes(Bytes codes, Ints x) {
   int8x16_t a = (int8x16_t)codes, b = (int8x16_t)x;
   return vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b));
 #else
-  return ((Words)codes & 15) * ((Words)((Pairs)x << 8) >> 8) + ((Words)codes >> 8) * ((Words)x >> 8);
+  return ((Words)codes & 15) * ((Words)((Pairs)x << 8) >> 8) +
+         ((Words)codes >> 8) * ((Words)x >> 8);
 #endif
 }
 
 // The low (0) or high (1) nibble of each byte.
 INLINE Bytes nibbles(Bytes packed, int which) { return (Bytes)((Pairs)packed >> 4 * which) & 15; }
 
-// table[index] for each byte. The table is 16 bytes, repeated to fill the register.
+// table[index] for each byte. Each 16 bytes of the register have a table of their own.
 INLINE Bytes look_up(Bytes table, Bytes index) {
 #if defined(X86)
   return (Bytes)X86(shuffle_epi8, table, index);
@@ -77,6 +78,19 @@ INLINE Bytes look_up(Bytes table, Bytes index) {
 #else
   for (int i = 0; i < WIDTH * 4; i++) index[i] = table[index[i]];
   return index;
+#endif
+}
+
+// Words from the first (0) or last (1) eight of each 16 low and high bytes.
+INLINE Words join_bytes(Bytes low, Bytes high, int which) {
+#if defined(X86)
+  return (Words)(which ? X86(unpackhi_epi8, low, high) : X86(unpacklo_epi8, low, high));
+#elif defined(ISA_neon)
+  return (Words)(which ? vzip2q_u8(low, high) : vzip1q_u8(low, high));
+#else
+  Pairs words;
+  for (int i = 0; i < 8; i++) words[i] = low[8 * which + i] | high[8 * which + i] << 8;
+  return (Words)words;
 #endif
 }
 

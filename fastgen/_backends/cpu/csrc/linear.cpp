@@ -6,7 +6,7 @@
 namespace {
 
 constexpr int TILE_ROWS = std::min(12, ACCUMULATORS / PARTS);
-constexpr i64 BLOCK_INPUTS = 512;   // a tile's inputs stay in L1, and a task's weights in L2
+constexpr i64 BLOCK_INPUTS = 512;  // a tile's inputs stay in L1, and a task's weights in L2
 constexpr i64 BLOCK_ROWS = 256;
 
 template <class T>

@@ -47,7 +47,9 @@ OP(probe_fma, ProbeFma) {
   a.sums[worker.index] = sum(LANES, [&](i64) { return chains[0]; }) / PARTS;
 }
 
-struct ProbeClock { i64* nanoseconds; };
+struct ProbeClock {
+  i64* nanoseconds;
+};
 
 OP(probe_clock, ProbeClock) {
   if (worker.index > 0) return;

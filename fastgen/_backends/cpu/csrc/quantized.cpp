@@ -9,143 +9,145 @@
 
 namespace {
 
-constexpr i64 BLOCK_ROWS = 64;      // a task's sums stay in L1
-constexpr i64 AHEAD_BYTES = 2048;  // of each panel, prefetched
-constexpr int TILE_ROWS = std::min(12, ACCUMULATORS / PARTS);
+constexpr i64 BLOCK_ROWS = 64;     // a task's sums stay in L1
+constexpr i64 AHEAD_BYTES = 1024;  // of each panel, prefetched
+constexpr int TILE_ROWS = std::min(8, ACCUMULATORS * 2 / 3 / PARTS);
 
 // A row's inputs for one group are `scale` times `values`, which are in the order that the scheme
-// unpacks its codes. `total` is their sum.
+// unpacks its codes. `total` is what a step of int4's zero point adds to their product.
 template <class Scheme>
 struct Inputs {
   typename Scheme::Value values[Scheme::GROUP];
   float scale, total;
 };
 
-// One group of one panel.
-struct Group {
-  const u8* codes;
-  const void* scales;
-  const u8* zeros;
+// A scheme takes a group in steps of four bytes of inputs. `unpack` makes its i-th load of codes
+// into the weights of SPLIT steps, for one register of a panel's outputs.
+struct Int8 {
+  using Value = i16;
+  using Scale = Half;
+  using Sums = Ints;
+  static constexpr int GROUP = 64, BYTES = GROUP * LANES, SPLIT = 1, LARGEST = 32767;
+  static constexpr int ORDER[8] = {0, 1, 2, 3, 4, 5, 6, 7};
+  static constexpr float UNIT = 1;
+
+  static INLINE void unpack(Words* weights, const u8* codes, i64 i) {
+    weights[0] = load_words(codes + i * WIDTH * 2);
+  }
+  static INLINE Sums dot(Words weights, Ints x) { return dot_words(weights, (Words)x); }
+  static INLINE Ints total(Sums sums) { return sums; }
 };
 
 struct Int4 {
   using Value = i8;
   using Scale = Half;
-  static constexpr int GROUP = 32, BYTES = GROUP * LANES / 2, LARGEST = 127;
+  using Sums = Words;  // each of 16 products, so at most 30,480
+  static constexpr int GROUP = 32, BYTES = GROUP * LANES / 2, SPLIT = 2, LARGEST = 127;
   static constexpr int ORDER[8] = {0, 2, 4, 6, 1, 3, 5, 7};
+  static constexpr float UNIT = 1;
 
-  // The codes stay in registers while the rows pass. A word sums 16 products, at most 30,480.
-  static INLINE void add(float* sums, const Group& group, const Inputs<Int4>* x, i64 rows) {
-    UNROLL for (int part = 0; part < PARTS; part++) {
-      Bytes codes[8];
-      UNROLL for (int i = 0; i < 8; i++) {
-        codes[i] = nibbles(read<Bytes>(group.codes + (i / 2 * PARTS + part) * WIDTH * 4), i % 2);
-      }
-      const Vec scale = load((const Half*)group.scales + part * WIDTH);
-      const Vec zero = load(group.zeros + part * WIDTH) * -0.125f;  // ZERO_STEPS in packed.py
-      float* to = sums + part * WIDTH;
-      for (const Inputs<Int4>* row = x; row < x + rows; row++, to += COLUMNS) {
-        Words words = dot_codes(codes[0], spread(row->values));
-        UNROLL for (int i = 1; i < 8; i++) {
-          words += dot_codes(codes[i], spread(row->values + 4 * i));
-          settle(words);
-        }
-        Vec dot = __builtin_convertvector(dot_words(words, Words{} + 1), Vec);
-        Vec shifted = mul_add(dot, splat(row->scale), zero * row->total);
-        store(to, mul_add(shifted, scale, load(to)));
-      }
+  static INLINE void unpack(Words* weights, const u8* codes, i64 i) {
+    Bytes packed = read<Bytes>(codes + i * WIDTH * 4);
+    settle(packed);
+    weights[0] = (Words)nibbles(packed, 0), weights[1] = (Words)nibbles(packed, 1);
+  }
+  static INLINE Sums dot(Words weights, Ints x) { return dot_codes((Bytes)weights, x); }
+  static INLINE Ints total(Sums sums) { return dot_words(sums, Words{} + 1); }
+};
+
+// NF4_LEVELS of packed.py, times 1023: a sum of 64 products then fits 32 bits.
+struct Nf4Tables {
+  u8 low[64] = {}, high[64] = {};
+  u8 halves[64] = {};  // gathers the first two bytes of four outputs, and then their last two
+  constexpr Nf4Tables() {
+    constexpr i16 levels[] = {-1023, -712, -537, -404, -291, -189, -93, 0,
+                              81,    165,  252,  346,  451,  576,  740, 1023};
+    for (int i = 0; i < 64; i++) {
+      low[i] = (u16)levels[i % 16], high[i] = (u16)levels[i % 16] >> 8;
+      halves[i] = i % 8 / 2 * 4 + i % 16 / 8 * 2 + i % 2;
     }
   }
 };
 
-// A scheme whose weights are widened to words, a pair of inputs to a lane.
-template <class Scheme>
-struct Wide {
-  using Value = i16;
-  static constexpr int GROUP = 64, LARGEST = 32767;
+struct Nf4 : Int8 {
+  using Scale = float;
+  static constexpr int BYTES = GROUP * LANES / 2, SPLIT = 4;
+  static constexpr int ORDER[8] = {0, 2, 4, 6, 1, 3, 5, 7};
+  static constexpr float UNIT = 1.f / 1023;
+  static constexpr Nf4Tables TABLES{};
 
-  template <int ROWS, class W>
-  static INLINE void tile(float* sums, W weights, const Vec* scales, const Inputs<Scheme>* x) {
-    Ints dots[ROWS][PARTS] = {};
-    _Pragma("GCC unroll 4") for (int pair = 0; pair < GROUP / 2; pair++) {
-      Words columns[PARTS];
-      UNROLL for (int n = 0; n < PARTS; n++) columns[n] = weights(pair * PARTS + n);
-      UNROLL for (int m = 0; m < ROWS; m++) {
-        Words inputs = (Words)spread(x[m].values + 2 * pair);
-        UNROLL for (int n = 0; n < PARTS; n++) {
-          dots[m][n] += dot_words(columns[n], inputs);
+  static INLINE void unpack(Words* weights, const u8* codes, i64 i) {
+    const Bytes packed = look_up(read<Bytes>(codes + i * WIDTH * 4), read<Bytes>(TABLES.halves));
+    UNROLL for (int j = 0; j < 4; j++) {
+      const Bytes index = nibbles(packed, j / 2);
+      weights[j] = join_bytes(look_up(read<Bytes>(TABLES.low), index),
+                              look_up(read<Bytes>(TABLES.high), index), j % 2);
+    }
+  }
+};
+
+template <class Scheme>
+constexpr int STEPS = Scheme::GROUP * sizeof(typename Scheme::Value) / 4;
+
+// What turns one group's integer sums into floats, for each output of a panel.
+struct Factors {
+  Vec scales[PARTS], zeros[PARTS];
+};
+
+// Adds one group's products for ROWS rows. `fetch(weights, i)` is a scheme's `unpack`, or like it.
+template <class Scheme, int ROWS, int SPLIT, class F>
+INLINE void add_tile(float* sums, F fetch, const Factors& factors, const Inputs<Scheme>* x) {
+  typename Scheme::Sums dots[ROWS][PARTS];
+  UNROLL for (int i = 0; i < ROWS * PARTS; i++) dots[i / PARTS][i % PARTS] =
+      typename Scheme::Sums{};
+  auto step = [&](i64 i) {
+    Words weights[PARTS][SPLIT];
+    UNROLL for (int m = 0; m < ROWS; m++) {
+      UNROLL for (int n = 0; n < PARTS; n++) {
+        if (m == 0) fetch(weights[n], i * PARTS + n);
+        UNROLL for (int j = 0; j < SPLIT; j++) {
+          dots[m][n] += Scheme::dot(weights[n][j], spread((const i32*)x[m].values + i * SPLIT + j));
           settle(dots[m][n]);
         }
       }
     }
-    UNROLL for (int m = 0; m < ROWS; m++) {
-      UNROLL for (int n = 0; n < PARTS; n++) {
-        float* to = sums + m * COLUMNS + n * WIDTH;
-        Vec dot = __builtin_convertvector(dots[m][n], Vec);
-        store(to, mul_add(dot * x[m].scale, scales[n], load(to)));
-      }
-    }
+  };
+  for (i64 first = 0; first < STEPS<Scheme> / SPLIT; first += 8 / SPLIT) {
+    UNROLL for (int i = 0; i < 8 / SPLIT; i++) step(first + i);
   }
-
-  template <class W>
-  static INLINE void tiles(float* sums, W weights, const Vec* scales, const Inputs<Scheme>* x,
-                           i64 rows) {
-    for (i64 m = 0; m < rows; m += TILE_ROWS) {
-      with_constant<TILE_ROWS>(std::min<i64>(rows - m, TILE_ROWS), [&](auto ROWS) {
-        tile<ROWS>(sums + m * COLUMNS, weights, scales, x + m);
-      });
-    }
-  }
-};
-
-struct Int8 : Wide<Int8> {
-  using Scale = Half;
-  static constexpr int BYTES = GROUP * LANES;
-  static constexpr int ORDER[8] = {0, 1, 2, 3, 4, 5, 6, 7};
-
-  static INLINE void add(float* sums, const Group& group, const Inputs<Int8>* x, i64 rows) {
-    Vec scales[PARTS];
-    UNROLL for (int n = 0; n < PARTS; n++) scales[n] = load((const Half*)group.scales + n * WIDTH);
-    auto weights = [codes = group.codes](int i) { return load_words(codes + i * WIDTH * 2); };
-    tiles(sums, weights, scales, x, rows);
-  }
-};
-
-// NF4_LEVELS of packed.py, times 1023: a sum of 64 products then fits 32 bits.
-struct Levels {
-  u8 low[64] = {}, high[64] = {};
-  constexpr Levels() {
-    constexpr i16 levels[] = {-1023, -712, -537, -404, -291, -189, -93, 0,
-                              81,    165,  252,  346,  451,  576,  740, 1023};
-    for (int i = 0; i < 64; i++) low[i] = (u16)levels[i % 16], high[i] = (u16)levels[i % 16] >> 8;
-  }
-};
-
-struct Nf4 : Wide<Nf4> {
-  using Scale = float;
-  static constexpr int BYTES = GROUP * LANES / 2;
-  static constexpr int ORDER[8] = {0, 4, 2, 6, 1, 5, 3, 7};
-  static constexpr Levels LEVELS{};
-
-  static INLINE void add(float* sums, const Group& group, const Inputs<Nf4>* x, i64 rows) {
-    Words wide[GROUP / 2 * PARTS];
-    for (int i = 0; i < GROUP / 8; i++) {
-      UNROLL for (int j = 0; j < 2 * PARTS; j++) {
-        const int n = j / 2, half = j % 2;
-        Bytes codes = nibbles(read<Bytes>(group.codes + (i * PARTS + n) * WIDTH * 4), half);
-        Pairs low = (Pairs)look_up(read<Bytes>(LEVELS.low), codes);
-        Pairs high = (Pairs)look_up(read<Bytes>(LEVELS.high), codes);
-        wide[(4 * i + 2 * half) * PARTS + n] = (Words)((low & 0xff) | high << 8);
-        wide[(4 * i + 2 * half + 1) * PARTS + n] = (Words)(low >> 8 | (high & 0xff00));
-      }
-    }
-    Vec scales[PARTS];
+  UNROLL for (int m = 0; m < ROWS; m++) {
     UNROLL for (int n = 0; n < PARTS; n++) {
-      scales[n] = load((const float*)group.scales + n * WIDTH) * (1.f / 1023);
+      float* to = sums + m * COLUMNS + n * WIDTH;
+      Vec dot = __builtin_convertvector(Scheme::total(dots[m][n]), Vec) * x[m].scale;
+      if (std::is_same_v<Scheme, Int4>) dot = mul_add(factors.zeros[n], splat(x[m].total), dot);
+      store(to, mul_add(dot, factors.scales[n], load(to)));
     }
-    tiles(sums, [&](int i) { return wide[i]; }, scales, x, rows);
   }
-};
+}
+
+// One group of one panel. Several rows share the work of unpacking it.
+template <class Scheme>
+INLINE void add_group(float* sums, const u8* codes, const Factors& factors, const Inputs<Scheme>* x,
+                      i64 rows) {
+  constexpr int SPLIT = Scheme::SPLIT;
+  auto unpack = [&](Words* weights, i64 i) { Scheme::unpack(weights, codes, i); };
+  if (rows == 1) return add_tile<Scheme, 1, SPLIT>(sums, unpack, factors, x);
+  Words unpacked[STEPS<Scheme> * PARTS];
+  _Pragma("GCC unroll 8") for (int i = 0; i < STEPS<Scheme> / SPLIT * PARTS; i++) {
+    Words weights[SPLIT];
+    unpack(weights, i);
+    UNROLL for (int j = 0; j < SPLIT; j++) {
+      unpacked[(i / PARTS * SPLIT + j) * PARTS + i % PARTS] = weights[j];
+    }
+  }
+  auto stored = [&](Words* weights, i64 i) { weights[0] = unpacked[i]; };
+  for (i64 m = 0; m < rows; m += TILE_ROWS) {
+    asm volatile("" : : "r"(unpacked) : "memory");  // the registers are for the sums
+    with_constant<TILE_ROWS>(std::min<i64>(rows - m, TILE_ROWS), [&](auto ROWS) {
+      add_tile<Scheme, ROWS, 1>(sums + m * COLUMNS, stored, factors, x + m);
+    });
+  }
+}
 
 // Calls f with the scheme that a number stands for (SCHEMES in matrices.py).
 template <class F>
@@ -169,7 +171,7 @@ void round_group(Inputs<Scheme>& to, const float* x) {
   for (int i = 0; i < GROUP; i += 8) {
     UNROLL for (int j = 0; j < 8; j++) to.values[i + j] = rounded[i + Scheme::ORDER[j]];
   }
-  to.scale = scale, to.total = total * scale;
+  to.scale = scale, to.total = total * scale / -8;  // ZERO_STEPS in packed.py
 }
 
 }  // namespace
@@ -212,8 +214,10 @@ struct QuantizedLinear {
   i64 scheme, groups;
 };
 
-template <class Scheme>
-static void run_task(const QuantizedLinear& a, i64 first, i64 rows, i64 panel, int panels) {
+// `rows` may be a compile-time 1, which leaves the registers to that case alone.
+template <class Scheme, class Rows>
+__attribute__((flatten, noinline)) static void run_task(const QuantizedLinear& a, i64 first,
+                                                        Rows rows, i64 panel, int panels) {
   const auto* x = (const Inputs<Scheme>*)a.staged + first * a.groups;
   const auto* scales = (const typename Scheme::Scale*)a.scales;
   const i64 groups = a.groups, lead = std::min(groups, AHEAD_BYTES / Scheme::BYTES);
@@ -224,13 +228,20 @@ static void run_task(const QuantizedLinear& a, i64 first, i64 rows, i64 panel, i
     for (int p = 0; p < panels; p++) {
       const i64 at = (panel + p) * groups + g;
       UNROLL for (int line = 0; line < Scheme::BYTES; line += 64) {
-        __builtin_prefetch(a.codes + (at + skip) * Scheme::BYTES + line, 0, 2);
+        __builtin_prefetch(a.codes + (at + skip) * Scheme::BYTES + line);
       }
-      __builtin_prefetch(scales + (at + skip) * LANES, 0, 2);
-      const u8* zeros = a.zeros ? a.zeros + at * LANES : nullptr;
-      if (zeros) __builtin_prefetch(zeros + skip * LANES, 0, 2);
-      Scheme::add(sums + p * LANES, {a.codes + at * Scheme::BYTES, scales + at * LANES, zeros}, x,
-                  rows);
+      __builtin_prefetch(scales + (at + skip) * LANES);
+      Factors factors;
+      UNROLL for (int n = 0; n < PARTS; n++) {
+        factors.scales[n] = load(scales + at * LANES + n * WIDTH) * Scheme::UNIT;
+      }
+      if constexpr (std::is_same_v<Scheme, Int4>) {
+        __builtin_prefetch(a.zeros + (at + skip) * LANES);
+        UNROLL for (int n = 0; n < PARTS; n++) {
+          factors.zeros[n] = load(a.zeros + at * LANES + n * WIDTH);
+        }
+      }
+      add_group(sums + p * LANES, a.codes + at * Scheme::BYTES, factors, x, rows);
     }
   }
   for (i64 m = 0; m < rows; m++) a.product.finish(sums + m * COLUMNS, first + m, panel, panels);
@@ -240,8 +251,10 @@ OP(quantized_linear, QuantizedLinear) {
   const Tiling blocks(a.product.rows, BLOCK_ROWS);
   with_scheme(a.scheme, [&](auto scheme) {
     a.product.share(worker, blocks.count, [&](i64 block, i64 panel, int panels) {
-      const i64 first = blocks.start(block);
-      run_task<decltype(scheme)>(a, first, blocks.start(block + 1) - first, panel, panels);
+      using Scheme = decltype(scheme);
+      const i64 first = blocks.start(block), rows = blocks.start(block + 1) - first;
+      if (rows > 1) run_task<Scheme>(a, first, rows, panel, panels);
+      else run_task<Scheme>(a, first, std::integral_constant<i64, 1>(), panel, panels);
     });
   });
 }

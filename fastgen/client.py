@@ -115,7 +115,7 @@ class ModelClient:
         raise self._silence(self._pub_port)
 
     def _socket(self, kind: int) -> zmq.Socket:
-        socket = zmq.Context.instance().socket(kind)
+        socket: zmq.Socket = zmq.Context.instance().socket(kind)
         socket.linger, socket.ipv6 = 0, ":" in self._host
         return socket
 

@@ -12,6 +12,7 @@ from fastgen import __version__
 from fastgen._serve import helm, openai, tokens
 from fastgen._serve.errors import Refusal
 from fastgen._serve.guard import Guard, Rules, error_reply, reply
+from fastgen._serve.openai_bodies import Sampling
 from fastgen._serve.routing import explain
 from fastgen._serve.service import Service
 from fastgen.errors import FastGenError
@@ -54,4 +55,6 @@ async def _refuse(request: Request, error: Any) -> Response:
         if error.status_code in (404, 405):
             message = f"there is no {request.method} route at this path: see /openapi.json"
         return error_reply(Refusal(error.status_code, message), error.headers)
+    if (name := str(error).partition(" ")[0]) in Sampling.model_fields:
+        error.param = name  # the library's checks begin with the setting's name
     return error_reply(error)

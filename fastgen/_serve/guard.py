@@ -86,6 +86,8 @@ class Guard:
             gone = asyncio.ensure_future(receive())
             try:
                 await asyncio.wait((route, gone), return_when=asyncio.FIRST_COMPLETED)
+            except asyncio.CancelledError:
+                pass  # a shutdown has given up on this reader, which needs no traceback
             finally:
                 gone.cancel()
                 route.cancel()

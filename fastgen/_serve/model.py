@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from fastgen import _checks
 from fastgen._serve.errors import Refusal
@@ -30,7 +30,7 @@ class Model:
 
     def __post_init__(self) -> None:
         if isinstance(vocabulary := self.vocabulary, TokenizerJson):
-            vocabulary._model = _Unlocked(vocabulary._model)
+            vocabulary._model = cast(Any, _Unlocked(vocabulary._model))
 
     @property
     def vocabulary(self) -> Vocabulary:

@@ -1,6 +1,7 @@
 """alpaca_lora_4bit's protocol: requests on a REP socket, and the text so far on a PUB socket."""
 
 import asyncio
+import logging
 from typing import Any
 
 import zmq
@@ -67,6 +68,9 @@ class Protocol:
                 kind, data = await self._answer(await asyncio.to_thread(frames.read, parts[0]))
             except FastGenError as error:
                 kind, data = "rsp", f"error: {error}"
+            except Exception:  # a REP socket that owes a reply would never take another request
+                logging.getLogger("fastgen").exception("a ZeroMQ request failed")
+                kind, data = "rsp", "error: the request failed: see the server's log"
             await self._sockets.replies.send(frames.write({"type": kind, "data": data}))
 
     async def finished(self) -> None:

@@ -221,6 +221,9 @@ def test_the_client_raises_its_own_errors(client):
     with pytest.raises(openai.BadRequestError) as caught:
         client.completions.create(model=NAME, prompt="a", best_of=3, stream=True)
     assert (caught.value.param, caught.value.type) == ("best_of", "invalid_request_error")
+    with pytest.raises(openai.BadRequestError) as caught:
+        client.chat.completions.create(model=NAME, messages=HI, top_p=7)
+    assert caught.value.param == "top_p"
     with pytest.raises(openai.NotFoundError, match=NAME):
         client.chat.completions.create(model="other", messages=HI)
     with pytest.raises(openai.NotFoundError):

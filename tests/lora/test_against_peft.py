@@ -2,8 +2,10 @@ import copy
 import json
 import shutil
 
+import peft
 import pytest
 import torch
+import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -34,7 +36,7 @@ KINDS = {
         "alpha_pattern": {"0.self_attn.q_proj": 1, "q_proj": 20, "^o_proj": 99, "v_proj": 0},
     },
     "one layer": {"layers_to_transform": 0, "target_modules": LINEARS},
-    "expression": {"target_modules": r".*\.1\.mlp\..*", "exclude_modules": ["up_proj"]},
+    "expression": {"target_modules": r".*\.1\.mlp\..*_proj", "exclude_modules": ["up_proj"]},
     "dropout": {"lora_dropout": 0.5, "fan_in_fan_out": True},
     **{i: {"init_lora_weights": i} for i in ("gaussian", "orthogonal", "mica", "nora")},
 }
@@ -88,6 +90,7 @@ def test_sixteen_bits(folder, model, lora, backend, dtype):
         assert gap(scores(gen, "wide"), expected) < 40 * torch.finfo(getattr(torch, dtype)).eps
 
 
+@pytest.mark.filterwarnings("ignore:The following .*_pattern keys")
 @settings(max_examples=15)
 @given(
     targets=st.lists(st.sampled_from([*LINEARS, "model.layers.0.mlp.up_proj"]), min_size=1),
@@ -98,8 +101,6 @@ def test_sixteen_bits(folder, model, lora, backend, dtype):
     rslora=st.booleans(),
 )
 def test_each_update_is_pefts(folder, model, tmp_path_factory, targets, layers, ranks, rslora):
-    import peft
-
     path = save_adapter(
         model,
         tmp_path_factory.mktemp("random"),
@@ -153,8 +154,6 @@ def test_a_published_config(gen, model, data, tmp_path):
 
 @pytest.mark.slow
 def test_a_trained_model(smol, tmp_path):
-    import transformers
-
     model = transformers.AutoModelForCausalLM.from_pretrained(smol, dtype=torch.float32)
     save_adapter(model, tmp_path, r=16, lora_alpha=4, target_modules="all-linear")
     with build(smol, dtype="float32", lora={"a": tmp_path}, max_seq_len=64) as gen:

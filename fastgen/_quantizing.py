@@ -1,12 +1,19 @@
 """Quantizes a dense checkpoint as it is read, so that it is never whole in memory."""
 
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fastgen._model_args import tensor_shapes
-from fastgen._quantized.packed import Packed, whole_groups
+from fastgen._quantized.nested import NestedScales, nest
+from fastgen._quantized.packed import GROUP, Packed, whole_groups
 from fastgen._quantized.rounding import quantize
 from fastgen._source import Source
-from fastgen.errors import ConfigError
+from fastgen.errors import CheckpointError, ConfigError
+
+BLOCK_ELEMENTS = 1 << 21
 
 
 def quantized(source: Source, scheme: str | None) -> Source:
@@ -19,15 +26,16 @@ def quantized(source: Source, scheme: str | None) -> Source:
             f"the checkpoint is already {' and '.join(sorted(stored))}: "
             f"drop --quantize {scheme}, or give the unquantized model"
         )
-    return _Quantizing(source, scheme)
+    return Quantizing(source, scheme)
 
 
-class _Quantizing:
+class Quantizing:
     """The embedding and the head lose most at 4 bits: int4 gives them 8, and nf4 leaves them."""
 
     def __init__(self, source: Source, scheme: str) -> None:
         self.args, self.dtype, self._source = source.args, source.dtype, source
         self._shapes = tensor_shapes(source.args)
+        self._nested: dict[str, NestedScales] = {}
         self.schemes = {
             name: scheme if name.startswith("layers.") else "int8"
             for name, shape in self._shapes.items()
@@ -39,10 +47,38 @@ class _Quantizing:
     ) -> Tensor | Packed:
         if (scheme := self.schemes.get(name)) is None:
             return self._source.read(name, rows, cols)
-        inputs = range(self._shapes[name][1])
-        cols = inputs if cols is None else cols
+        height, width = self._shapes[name]
+        rows = range(height) if rows is None else rows
+        cols = range(width) if cols is None else cols
         whole = whole_groups(cols, scheme)  # so that the rank count cannot change a code
-        dense = self._source.read(name, rows, inputs[whole.start : whole.stop])
-        assert isinstance(dense, Tensor)
+        nested = self.nested_scales(name) if scheme == "nf4" else None
+        packed = quantize(self._dense(name, rows, range(width)[whole.start : whole.stop]), scheme)
+        if nested is not None:
+            group = GROUP[scheme]
+            per_row = -(-width // group)
+            scales = nested[rows.start * per_row : rows.stop * per_row].view(-1, per_row)
+            packed = replace(packed, scales=scales[:, whole.start // group : whole.stop // group])
+        if not packed.scales.isfinite().all():
+            raise CheckpointError(f"{name} holds NaN or infinity: download the model again")
         skipped = cols.start - whole.start
-        return quantize(dense, scheme).narrow(range(skipped, skipped + len(cols)))
+        return packed.narrow(range(skipped, skipped + len(cols)))
+
+    def nested_scales(self, name: str) -> NestedScales:
+        """Each depends on the whole matrix, which therefore takes a pass of its own."""
+        if name not in self._nested:
+            (height, width), group = self._shapes[name], GROUP["nf4"]
+            scales = [
+                F.pad(self._dense(name, rows).abs(), (0, -width % group)).reshape(-1, group).amax(1)
+                for rows in row_blocks(height, width)
+            ]
+            self._nested = {name: nest(torch.cat(scales).float())}
+        return self._nested[name]
+
+    def _dense(self, name: str, rows: range, cols: range | None = None) -> Tensor:
+        assert isinstance(dense := self._source.read(name, rows, cols), Tensor)
+        return dense
+
+
+def row_blocks(height: int, width: int) -> list[range]:
+    step = max(1, BLOCK_ELEMENTS // width)
+    return [range(height)[start : start + step] for start in range(0, height, step)]

@@ -2,19 +2,22 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
 import torch
 
+from fastgen._checkpoint.quantized import Quantized
 from fastgen._checkpoint.tensor_files import Stored, TensorFile
 from fastgen._model_args import ModelArgs, tensor_shapes
+from fastgen._quantized.packed import Packed
 from fastgen.errors import CheckpointError
 
 # Releasing pages costs up to a millisecond, so small tensors share one release.
 _RELEASE_AFTER_BYTES = 8 << 20
+_STACKED = (("wq", "wk", "wv"), ("w1", "w3"))  # the loader makes one matrix of each
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,7 @@ class Source:
             if isinstance(part.dtype, str):
                 raise CheckpointError(
                     f"{where} is stored as {part.dtype}: "
-                    "use an unquantized checkpoint in float32, float16 or bfloat16"
+                    "use a checkpoint in float32, float16 or bfloat16, NF4 or 4-bit GPTQ"
                 )
             if part.dtype != first.dtype:
                 raise CheckpointError(
@@ -64,19 +67,22 @@ def check_names(where: Path, found: Collection[str], expected: Collection[str]) 
     if problems:
         raise CheckpointError(
             f"{where} {', and '.join(problems)}: "
-            "use a whole, unquantized Llama checkpoint without biases, and its own config"
+            "use a whole Llama checkpoint without biases, and its own config"
         )
 
 
 class Checkpoint:
-    """The tensors that `tensor_shapes(args)` names. `dtype` is that of most stored weights."""
+    """The tensors that `tensor_shapes(args)` names. `dtype` is that of most dense weights."""
 
     def __init__(
-        self, args: ModelArgs, sources: dict[str, Source], eos_ids: tuple[int, ...] = ()
+        self,
+        args: ModelArgs,
+        sources: Mapping[str, Source | Quantized],
+        eos_ids: tuple[int, ...] = (),
     ) -> None:
         self.args = args
         self.eos_ids = eos_ids
-        self.schemes: dict[str, str] = {}
+        self.schemes = _schemes(sources)
         self._shapes = tensor_shapes(args)
         self._sources = dict(sources)
         self._touched: set[TensorFile] = set()
@@ -84,13 +90,15 @@ class Checkpoint:
         self._buffer: torch.Tensor | None = None
         weights: Counter[torch.dtype] = Counter()
         for name, shape in self._shapes.items():
-            sources[name].check(shape)
-            dtype = sources[name].parts[0].dtype
-            assert isinstance(dtype, torch.dtype)
-            weights[dtype] += math.prod(shape)
+            if isinstance(source := sources[name], Source):
+                source.check(shape)
+                assert isinstance(dtype := source.parts[0].dtype, torch.dtype)
+                weights[dtype] += math.prod(shape)
         self.dtype = weights.most_common(1)[0][0]
 
-    def read(self, name: str, rows: range | None = None, cols: range | None = None) -> torch.Tensor:
+    def read(
+        self, name: str, rows: range | None = None, cols: range | None = None
+    ) -> torch.Tensor | Packed:
         """A slice of a whole tensor, in its stored dtype, valid until the next `read` or `close`.
 
         The rows of each Q and K head are in rotate-halves order. Do not write to the result.
@@ -101,6 +109,11 @@ class Checkpoint:
         if cols is not None and len(shape) == 1:
             raise ValueError(f"{name} has no columns")
         spans = [_span(asked, size) for asked, size in zip((rows, cols), shape, strict=False)]
+        if isinstance(source, Quantized):
+            self._release_if_due()
+            self._touched.update(part.file for part in source.parts.values())
+            self._touched_bytes += len(spans[0]) * shape[1]
+            return (source.packed if name in self.schemes else source.dense)(*spans)
         return (self._rotated if source.rotates_pairs else self._joined)(source, spans)
 
     def close(self) -> None:
@@ -152,8 +165,7 @@ class Checkpoint:
             begin, end = end, end + part.shape[source.axis]
             start, stop = max(begin, wanted.start), min(end, wanted.stop)
             if start < stop or (start == stop and not wanted):
-                if self._touched_bytes > _RELEASE_AFTER_BYTES:
-                    self._release()
+                self._release_if_due()
                 index[source.axis] = slice(start - begin, stop - begin)
                 piece = part.file.view(part.name)[tuple(index)]
                 self._touched.add(part.file)
@@ -161,10 +173,24 @@ class Checkpoint:
                 self._touched_bytes += len(piece) * math.prod(part.shape[1:]) * piece.itemsize
                 yield start - wanted.start, piece
 
+    def _release_if_due(self) -> None:
+        if self._touched_bytes > _RELEASE_AFTER_BYTES:
+            self._release()
+
     def _release(self) -> None:
         while self._touched:
             self._touched.pop().release()
         self._touched_bytes = 0
+
+
+def _schemes(sources: Mapping[str, Source | Quantized]) -> dict[str, str]:
+    """A quantized matrix is expanded where it shares a product with a dense one."""
+    schemes = {k: v.scheme for k, v in sources.items() if isinstance(v, Quantized) and v.packs}
+    for name in sources.keys() - schemes.keys():
+        module, _, kind = name.rpartition(".")
+        for other in next((kinds for kinds in _STACKED if kind in kinds), ()):
+            schemes.pop(f"{module}.{other}", None)
+    return schemes
 
 
 def _span(asked: range | None, size: int) -> range:

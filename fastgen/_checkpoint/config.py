@@ -12,6 +12,7 @@ from fastgen.errors import CheckpointError
 # Far above any real model, and low enough that a typo cannot exhaust memory before it is caught.
 MAX_SIZE = 2**24
 MAX_LAYERS = 2**12
+_PLAIN = "use a plain Llama checkpoint"
 
 
 @dataclass(frozen=True)
@@ -53,13 +54,10 @@ class Config:
             self.invalid(key, "true or false")
         return value
 
-    def require(self, key: str, *supported: object) -> None:
+    def require(self, key: str, *supported: object, remedy: str = _PLAIN) -> None:
         """Refuse a feature by name, unless `key` is absent or has one of the supported values."""
         if key in self.values and self.values[key] not in supported:
-            self.fail(
-                f"{self._show(key)}, which fastgen does not implement: "
-                "use a plain, unquantized Llama checkpoint"
-            )
+            self.fail(f"{self._show(key)}, which fastgen does not implement: {remedy}")
 
     def invalid(self, key: str, expected: str) -> NoReturn:
         self.fail(f"{self._show(key)}: set it to {expected}")

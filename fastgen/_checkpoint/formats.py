@@ -22,6 +22,8 @@ def open_checkpoint(folder: Path) -> Checkpoint:
         return huggingface.open_folder(folder, weights)
     if meta.shard_files(names) or "params.json" in names:
         return meta.open_folder(folder, names)
+    if "config.json" in names and any(name.endswith(".safetensors") for name in names):
+        read_args(folder / "config.json")  # An unknown format may name its files in its own way.
     raise CheckpointError(f"{folder} {_why_no_model(folder, names)}")
 
 
@@ -37,6 +39,8 @@ def _why_no_model(folder: Path, names: set[str]) -> str:
         return "holds a LoRA adapter, not a model: give the base model's folder"
     if any(name.endswith(".gguf") for name in names):
         return "holds GGUF files, which are not supported: use the model's safetensors release"
+    if bare := huggingface.bare_files(names):
+        return f"holds several models ({', '.join(bare)}): keep one, and move the others out"
     if any("-of-" in name for name in names):
         return "holds shards but no index: download model.safetensors.index.json beside them"
     for pattern in ("*/params.json", "*/config.json", "snapshots/*/config.json"):

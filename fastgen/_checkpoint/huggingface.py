@@ -1,13 +1,17 @@
 """Hugging Face's format: config.json, and safetensors or .bin files that hold whole tensors."""
 
+import re
 from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from fastgen._checkpoint import gptq, meta, nf4, saved
 from fastgen._checkpoint.checkpoint import Checkpoint, Source, check_names
 from fastgen._checkpoint.config import MAX_LAYERS, Config, check_heads, default_head_dim
+from fastgen._checkpoint.quantized import SUPPORTED, Quantized
 from fastgen._checkpoint.tensor_files import Stored, open_tensors
 from fastgen._model_args import ModelArgs, RopeScaling, tensor_shapes
 from fastgen.errors import CheckpointError
@@ -17,7 +21,9 @@ _WEIGHTS_FILES = (
     "model.safetensors.index.json",
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
+    saved.INDEX,
 )
+_NOT_A_MODEL = r"/|-of-|^fastgen-|^\.|^adapter_|^optimizer|^scheduler"
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _OUTER_NAMES = {"tok_embeddings": _EMBEDDING, "norm": "model.norm.weight", "output": _HEAD}
 _LAYER_NAMES = {
@@ -33,7 +39,6 @@ _LAYER_NAMES = {
 }
 _SUPPORTED: dict[str, tuple[object, ...]] = {
     "model_type": ("llama",),
-    "quantization_config": (),
     "hidden_act": ("silu", "swish"),
     "attention_bias": (False,),
     "mlp_bias": (False,),
@@ -45,7 +50,21 @@ _SUPPORTED: dict[str, tuple[object, ...]] = {
 
 def weights_file(names: Collection[str]) -> str | None:
     """The preferred weights file or index among `names`."""
-    return next((name for name in _WEIGHTS_FILES if name in names), None)
+    if usual := next((name for name in _WEIGHTS_FILES if name in names), None):
+        return usual
+    bare = bare_files(names)
+    return bare[0] if len(bare) == 1 else None
+
+
+def bare_files(names: Collection[str]) -> list[str]:
+    """GPTQ's tools put one file beside the config, and name it as they like."""
+    if "config.json" not in names or meta.shard_files(names):
+        return []
+    for pattern in (r".*\.safetensors", r".*\.pt|gptq_model.*\.bin"):
+        found = [name for name in names if re.fullmatch(pattern, name)]
+        if found := [name for name in found if not re.search(_NOT_A_MODEL, name)]:
+            return sorted(found)
+    return []
 
 
 def shard_files(weights: Path) -> list[str]:
@@ -65,6 +84,7 @@ def shard_files(weights: Path) -> list[str]:
 def parse_args(config: Config, vocab_size: int | None = None) -> ModelArgs:
     for key, supported in _SUPPORTED.items():
         config.require(key, *supported)
+    _quantization(config)
     dim, n_heads = config.size("hidden_size"), config.size("num_attention_heads")
     head_dim = config.size("head_dim") if "head_dim" in config.values else None
     context = config.size("max_position_embeddings", 2048)
@@ -105,16 +125,81 @@ def open_folder(folder: Path, weights: str) -> Checkpoint:
                     f"{folder / file} repeats {name!r} of {other.file.path.name}: "
                     "take all shards from one download"
                 )
-    if args.tied_output and _HEAD in tensors:
+    settings = _quantization(config)
+    matrices = _take_quantized(tensors, replace(args, tied_output=False), settings)
+    if "output" in matrices:
+        args = replace(args, tied_output=False)
+    elif args.tied_output and _HEAD in tensors:
         # Either name may be the one that was saved. A head that differs was trained on its own.
         head = tensors.pop(_HEAD)
         if not _same_weights(tensors.setdefault(_EMBEDDING, head), head):
             args, tensors[_HEAD] = replace(args, tied_output=False), head
 
-    names = {_stored_name(name): name for name in tensor_shapes(args)}
+    names = {_stored_name(name): name for name in tensor_shapes(args) if name not in matrices}
     check_names(folder, tensors, names)
     sources = {name: Source((tensors[stored],)) for stored, name in names.items()}
-    return Checkpoint(args, sources, tuple(dict.fromkeys(eos_ids)))
+    checkpoint = Checkpoint(args, {**sources, **matrices}, tuple(dict.fromkeys(eos_ids)))
+    if settings.values.get("quant_method") == saved.METHOD:
+        checkpoint.dtype = saved.dtype(settings)
+    return checkpoint
+
+
+def config_of(args: ModelArgs, eos_ids: tuple[int, ...]) -> dict[str, Any]:
+    """The config.json that `parse_args` reads as `args`."""
+    rope: dict[str, Any] = {"rope_type": "default", "rope_theta": args.rope_theta}
+    if scaling := args.rope_scaling:
+        rope |= {"rope_type": scaling.kind, "factor": scaling.factor}
+    if scaling and scaling.kind == "llama3":
+        rope["low_freq_factor"] = scaling.low_freq_factor
+        rope["high_freq_factor"] = scaling.high_freq_factor
+        rope["original_max_position_embeddings"] = scaling.original_context
+    return {
+        "model_type": "llama",
+        "hidden_size": args.dim,
+        "num_hidden_layers": args.n_layers,
+        "num_attention_heads": args.n_heads,
+        "num_key_value_heads": args.n_kv_heads,
+        "head_dim": args.head_dim,
+        "intermediate_size": args.ffn_dim,
+        "vocab_size": args.vocab_size,
+        "max_position_embeddings": args.max_seq_len,
+        "rms_norm_eps": args.norm_eps,
+        "rope_parameters": rope,
+        "tie_word_embeddings": args.tied_output,
+        "eos_token_id": list(eos_ids),
+    }
+
+
+def _quantization(config: Config) -> Config:
+    """The checked settings of whatever quantized the model. Old GPTQ files have none."""
+    settings = config.section("quantization_config")
+    if (beside := config.path.with_name("quantize_config.json")).exists():
+        gptq.check_settings(own := Config.read(beside))
+        settings = replace(settings, values=own.values | settings.values)
+    settings.require("quant_method", "bitsandbytes", "gptq", saved.METHOD, remedy=SUPPORTED)
+    method = settings.values.get("quant_method")
+    if method == saved.METHOD:
+        saved.check_settings(settings)
+    elif method == "bitsandbytes" or "load_in_8bit" in settings.values:
+        nf4.check_settings(settings)
+    else:
+        gptq.check_settings(settings)
+    return settings
+
+
+def _take_quantized(
+    tensors: dict[str, Stored], args: ModelArgs, settings: Config
+) -> dict[str, Quantized]:
+    """Moves the tensors of each quantized matrix out of `tensors`."""
+    ours, matrices = settings.values.get("quant_method") == saved.METHOD, {}
+    for name, shape in tensor_shapes(args).items():
+        module = _stored_name(name).removesuffix(".weight")
+        if len(shape) != 2 or (name == "tok_embeddings" and not ours):
+            continue
+        kinds: list[type[Quantized]] = [saved.Saved] if ours else [gptq.Gptq, nf4.Nf4]
+        if kind := next((kind for kind in kinds if f"{module}.{kind.mark}" in tensors), None):
+            matrices[name] = kind(tensors, module, shape, settings)
+    return matrices
 
 
 def _stored_name(name: str) -> str:

@@ -1,0 +1,136 @@
+"""Writes a quantized copy of a model, whole or not at all."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import torch
+from filelock import FileLock, Timeout
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+from tqdm import tqdm
+
+from fastgen._checkpoint import huggingface, saved
+from fastgen._checkpoint.checkpoint import Checkpoint
+from fastgen._model_args import tensor_shapes
+from fastgen._quantized.packed import Packed
+from fastgen._quantizing import Quantizing, row_blocks
+from fastgen._text.load import find_tokenizer
+from fastgen._text.template_files import find_template
+from fastgen.errors import ConfigError
+
+SHARD_BYTES = 1 << 28  # a shard is held in memory until it is written
+PARTIAL = ".fastgen-partial"
+_TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+
+
+def export(
+    checkpoint: Checkpoint,
+    folder: Path,
+    tokenizer_path: Path | None,
+    scheme: str,
+    out: Path,
+    progress: bool = False,
+) -> int:
+    """Saves the dense `checkpoint` of `folder` in `out`. Returns the bytes of its weights."""
+    if checkpoint.schemes:
+        raise ConfigError(f"{folder} is already quantized: give the unquantized model")
+    config = huggingface.config_of(checkpoint.args, checkpoint.eos_ids)
+    config["quantization_config"] = saved.settings_of(scheme, checkpoint.dtype)
+    try:
+        with _staged(out) as stage:
+            _copy_tokenizer(folder, tokenizer_path, stage)
+            (stage / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+            files = _write_shards(Quantizing(checkpoint, scheme), stage, progress)
+            (stage / saved.INDEX).write_text(json.dumps({"weight_map": files}, indent=2) + "\n")
+            return sum((stage / name).stat().st_size for name in set(files.values()))
+    except (OSError, SafetensorError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise ConfigError(
+            f"cannot write {out} ({cause}): choose a folder that you may write to, with room"
+        ) from error
+
+
+def check_free(out: Path) -> None:
+    if os.path.lexists(out) and not (os.path.isdir(out) and set(os.listdir(out)) <= {PARTIAL}):
+        raise ConfigError(f"{out} exists and is not an empty folder: remove it, or choose another")
+
+
+@contextmanager
+def _staged(out: Path) -> Iterator[Path]:
+    """A folder whose files move up into `out`, which may be a mount, once all are on the disk."""
+    check_free(out)
+    partial, existed = out / PARTIAL, out.exists()
+    partial.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(partial / "lock").acquire(timeout=0)
+    except Timeout:
+        raise ConfigError(f"another run is writing {out}: wait, or choose another") from None
+    moved: list[Path] = []
+    with lock:
+        try:
+            shutil.rmtree(stage := partial / "model", ignore_errors=True)  # a killed run's
+            stage.mkdir()
+            yield stage
+            # Without its index, which goes last, the folder is no model.
+            files = sorted(stage.iterdir(), key=lambda path: path.name == saved.INDEX)
+            for path in files:
+                with path.open("rb+") as file:
+                    os.fsync(file.fileno())
+            check_free(out)
+            for path in files:
+                moved.append(out / path.name)
+                path.rename(moved[-1])
+            moved.clear()
+        finally:
+            for path in moved:
+                path.unlink(missing_ok=True)
+            shutil.rmtree(partial, ignore_errors=True)
+            if not existed:
+                with suppress(OSError):
+                    out.rmdir()  # only if it is empty
+
+
+def _copy_tokenizer(folder: Path, path: Path | None, stage: Path) -> None:
+    """Takes the files that `Prompter` would."""
+    if path is None:
+        path = find_tokenizer(folder, Path(os.path.abspath(folder)).parent, folder / "..")
+    path = find_tokenizer(path) if path.is_dir() else path
+    shutil.copyfile(path, stage / f"tokenizer.{'json' if path.suffix == '.json' else 'model'}")
+    for name in _TOKENIZER_SETTINGS:
+        if (path.parent / name).exists():
+            shutil.copyfile(path.parent / name, stage / name)
+    if found := find_template(path.parent) or find_template(folder):
+        (stage / "chat_template.jinja").write_bytes(found[0].encode(errors="replace"))
+
+
+def _write_shards(source: Quantizing, stage: Path, progress: bool) -> dict[str, str]:
+    """Returns the file of each tensor."""
+    shapes, files = tensor_shapes(source.args), dict[str, str]()
+    shard: dict[str, Tensor] = {}
+    for name in tqdm(shapes, desc="quantizing", unit="tensor", disable=not progress):
+        module = huggingface._stored_name(name).removesuffix(".weight")
+        shard |= {f"{module}.{k}": v for k, v in _parts(source, name, shapes[name]).items()}
+        if sum(t.nbytes for t in shard.values()) >= SHARD_BYTES or name == next(reversed(shapes)):
+            path = stage / f"fastgen-{len(set(files.values())) + 1:05}.safetensors"
+            save_file(shard, path, {"format": "pt", "fastgen_format_version": str(saved.VERSION)})
+            shutil.copymode(stage / "config.json", path)  # safetensors ignores the umask
+            files |= dict.fromkeys(shard, path.name)
+            shard = {}
+    return files
+
+
+def _parts(source: Quantizing, name: str, shape: tuple[int, ...]) -> dict[str, Tensor]:
+    if name not in source.schemes:
+        assert isinstance(dense := source.read(name), Tensor)
+        return {"weight": dense.clone(memory_format=torch.contiguous_format)}
+    blocks = []
+    for rows in row_blocks(*shape):
+        assert isinstance(block := source.read(name, rows), Packed)
+        blocks.append(block.tensors)
+    whole = block.with_tensors([torch.cat(parts) for parts in zip(*blocks, strict=True)])
+    return saved.parts_of(whole, source.nested_scales(name) if whole.scheme == "nf4" else None)

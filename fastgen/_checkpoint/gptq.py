@@ -1,0 +1,114 @@
+"""4-bit GPTQ: eight inputs to an int32, and a scale and a zero for each group and output."""
+
+import torch
+from torch import Tensor
+
+from fastgen._checkpoint.config import Config
+from fastgen._checkpoint.quantized import FLOATS, INT32, ONE_MODEL, SUPPORTED, Quantized
+from fastgen._quantized.packed import GROUP, ZERO_STEPS, Packed, join_nibbles, split_nibbles
+
+_GROUP = GROUP["int4"]
+_FORMAT_KEYS = ("checkpoint_format", "format")
+
+
+def check_settings(settings: Config) -> None:
+    settings.require("quant_method", "gptq", remedy=SUPPORTED)
+    settings.require("bits", 4, remedy=SUPPORTED)
+    settings.require("is_marlin_format", False, remedy=SUPPORTED)
+    for key in _FORMAT_KEYS:
+        settings.require(key, "gptq", "gptq_v2", remedy=SUPPORTED)
+
+
+class Gptq(Quantized):
+    mark, scheme = "qweight", "int4"
+
+    def _take_parts(self, settings: Config) -> None:
+        rows, cols = self.rows, self.cols
+        shape = self._take("qweight", INT32)
+        others = {(cols * bits // 32, rows): f"{bits}-bit GPTQ" for bits in (2, 3, 5, 6, 7, 8)}
+        others |= {(cols, rows // 8): "AWQ", (cols // 16, rows * 2): "Marlin"}
+        if shape != (-(-cols // 8), rows) and shape in others and "bits" not in settings.values:
+            self._fail("qweight", f"has the shape of {others[shape]}: {SUPPORTED}")
+        self._check_shape("qweight", -(-cols // 8), rows)
+        if self._has("bias"):  # old packers write one whether or not the model has any
+            self._take("bias", FLOATS, rows)
+            if self._view("bias").any():
+                self._fail("bias", "is not zero: use a Llama checkpoint without biases")
+
+        if self._has("zeros"):  # the first files: one group, whose zero is already scaled
+            self._take("scales", FLOATS, rows, 1)
+            self._take("zeros", FLOATS, rows, 1)
+            return
+        groups = max((1, *self._take("scales", FLOATS)[:1]))
+        self._check_shape("scales", groups, rows)
+        self._take("qzeros", INT32, groups, -(-rows // 8))
+        self._zero_offset = int("gptq_v2" not in map(settings.values.get, _FORMAT_KEYS))
+        if not self._has("g_idx"):
+            self._group_size = self._size_of(groups, settings)
+            return
+        self._take("g_idx", ("I64", "torch.int64", *INT32), cols)
+        if not torch.equal(self._view("g_idx").unique().long(), torch.arange(groups)):
+            self._fail(
+                "g_idx", f"is out of range, or skips some of its {groups} groups: download it again"
+            )
+
+    def _size_of(self, groups: int, settings: Config) -> int:
+        if groups > 1 and settings.flag("desc_act") and not settings.flag("static_groups"):
+            self._fail("g_idx", f'is missing, though "desc_act" is true: {ONE_MODEL}')
+        if settings.values.get("group_size") == -1:
+            size = self.cols
+        else:  # A last group that is short implies a power of two.
+            size, short = divmod(self.cols, groups)
+            size = settings.size("group_size", 1 << size.bit_length() if short else size)
+        self._check_shape("scales", -(-self.cols // size), self.rows)
+        return size
+
+    def packed(self, rows: range, cols: range) -> Packed:
+        outputs = slice(rows.start, rows.stop)
+        order, groups = _regroup(self._group_of_each_input()[cols.start : cols.stop])
+        in_order = torch.equal(order[: len(cols)], torch.arange(len(cols), dtype=torch.int32))
+        words = self._view("qweight")[cols.start // 8 : -(-cols.stop // 8), outputs]
+        codes = _bytes(words.T)
+        if not (in_order and cols.start % 8 == 0 and len(cols) == len(order)):
+            sources = order.clamp(min=0) + cols.start % 8
+            codes = join_nibbles(split_nibbles(codes).index_select(1, sources))
+        scales, zeros = (part[:, groups] for part in self._scales_and_zeros(outputs))
+        if not scales.isfinite().all():
+            self._fail("scales", f"holds a value that float16 cannot: {SUPPORTED}")
+        return Packed("int4", len(cols), codes, scales, zeros, None if in_order else order)
+
+    def _group_of_each_input(self) -> Tensor:
+        if "g_idx" in self.parts:
+            return self._view("g_idx").long()
+        return torch.arange(self.cols) // (self.cols if "zeros" in self.parts else self._group_size)
+
+    def _scales_and_zeros(self, outputs: slice) -> tuple[Tensor, Tensor]:
+        """Both [outputs, groups], as `Packed` has them."""
+        if "zeros" not in self.parts:
+            # The usual format stores zero - 1 in four bits, so that 15 stands for 0, not for 16.
+            nibbles = split_nibbles(_bytes(self._view("qzeros")))[:, outputs]
+            zeros = (nibbles + self._zero_offset & 15) * ZERO_STEPS
+            return self._view("scales")[:, outputs].T.half(), zeros.T
+        scales, shifts = (self._view(part)[outputs].float() for part in ("scales", "zeros"))
+        points = (shifts / scales).where(shifts != 0, 0)
+        # They were whole numbers before they were scaled and rounded to 16 bits.
+        if not ((points - points.round().clamp(0, 16)).abs() < 0.15).all():
+            self._fail("zeros", f"is not a whole number of scales: {SUPPORTED}")
+        return scales.half(), (points.round() * ZERO_STEPS).to(torch.uint8)
+
+
+def _bytes(words: Tensor) -> Tensor:
+    return words.new_empty(words.shape).copy_(words).view(torch.uint8)
+
+
+def _regroup(owners: Tensor) -> tuple[Tensor, Tensor]:
+    """Sorts inputs by their GPTQ group, and pads each of those to whole groups of `Packed`.
+
+    Returns the `order`, and the GPTQ group of each new group.
+    """
+    ranked, inputs = owners.sort(stable=True)
+    counts = ranked.bincount()
+    padding = -counts % _GROUP
+    order = torch.full((len(owners) + int(padding.sum()),), -1, dtype=torch.int32)
+    order[torch.arange(len(owners)) + (padding.cumsum(0) - padding)[ranked]] = inputs.int()
+    return order, torch.repeat_interleave((counts + padding) // _GROUP)

@@ -1,0 +1,82 @@
+"""What `fastgen quantize` saves: the tensors of `Packed`, under Hugging Face's module names."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastgen._checkpoint.config import Config
+from fastgen._checkpoint.quantized import FLOAT32, INT8, UINT8, Quantized
+from fastgen._quantized.nested import BLOCK, NestedScales
+from fastgen._quantized.packed import GROUP, Packed
+
+METHOD, VERSION = "fastgen", 1
+# transformers does not look for this name. If it did, it would find no weights and invent them.
+INDEX = "fastgen.safetensors.index.json"
+_DTYPES = ("float32", "float16", "bfloat16")
+_NESTED = ("scale_codes", "scale_ranges", "scale_levels", "scale_offset")
+
+
+def settings_of(scheme: str, dtype: torch.dtype) -> dict[str, Any]:
+    name = str(dtype).removeprefix("torch.")
+    return {"quant_method": METHOD, "format_version": VERSION, "scheme": scheme, "dtype": name}
+
+
+def check_settings(settings: Config) -> None:
+    if (version := settings.size("format_version")) > VERSION:
+        settings.fail(
+            f"the model is saved in format version {version}, and this fastgen reads up to "
+            f"{VERSION}: upgrade fastgen, or run `fastgen quantize` on the original again"
+        )
+    for key, choices in (("scheme", tuple(GROUP)), ("dtype", _DTYPES)):
+        if settings.values.get(key) not in choices:
+            settings.invalid(key, f"what it was saved with: {' or '.join(choices)}")
+
+
+def dtype(settings: Config) -> torch.dtype:
+    """The original's, from which `--dtype auto` follows."""
+    return getattr(torch, settings.values["dtype"])
+
+
+def parts_of(packed: Packed, nested: NestedScales | None) -> dict[str, Tensor]:
+    """A whole matrix's tensors, by what follows the module in their names."""
+    if nested is None:
+        return dict(zip(("codes", "scales", "zeros"), packed.tensors, strict=False))
+    tensors = (nested.codes, nested.ranges, nested.levels, nested.offset)
+    return {"codes": packed.codes, **dict(zip(_NESTED, tensors, strict=True))}
+
+
+class Saved(Quantized):
+    mark = "codes"
+
+    def _take_parts(self, settings: Config) -> None:
+        self.scheme = settings.values["scheme"] if ".layers." in self._module else "int8"
+        rows, groups = self.rows, -(-self.cols // GROUP[self.scheme])
+        width, self._groups = groups * GROUP[self.scheme], groups
+        if self.scheme == "int8":
+            self._take("codes", INT8, rows, width)
+        else:
+            self._take("codes", UINT8, rows, width // 2)
+        if self.scheme == "nf4":
+            self._take("scale_codes", UINT8, rows * groups)
+            self._take("scale_ranges", FLOAT32, -(-rows * groups // BLOCK))
+            self._take("scale_levels", FLOAT32, 256)
+            self._take("scale_offset", FLOAT32, 1)
+        else:
+            self._take("scales", (torch.float16,), rows, groups)
+        if self.scheme == "int4":
+            self._take("zeros", UINT8, rows, groups)
+
+    def packed(self, rows: range, cols: range) -> Packed:
+        def part(name: str) -> Tensor:
+            return self._view(name)[rows.start : rows.stop]
+
+        if self.scheme == "nf4":
+            codes, ranges, levels, offset = map(self._view, _NESTED)
+            span = slice(rows.start * self._groups, rows.stop * self._groups)
+            scales = NestedScales(codes, ranges, levels, offset)[span].view(-1, self._groups)
+        else:
+            scales = part("scales")
+        zeros = part("zeros") if self.scheme == "int4" else None
+        # A file does not align its bytes for the wider units that kernels move them in.
+        return Packed(self.scheme, self.cols, part("codes").clone(), scales, zeros).narrow(cols)

@@ -1,7 +1,7 @@
 """Times the start of a small model, and measures the memory of loading a large one.
 
 python -m benchmarks.loading start
-python -m benchmarks.loading large FOLDER   # writes 13.5 GB there, unless it has already
+python -m benchmarks.loading large FOLDER [--quantize int4]   # writes 13.5 GB there, unless it has already
 """
 
 import argparse
@@ -19,6 +19,7 @@ from fastgen import FastGen, GenArgs
 from fastgen._bench import memory
 from fastgen._checkpoint import locate
 from fastgen._model_args import tensor_shapes
+from fastgen._options import CHOICES
 from fastgen._random_weights import SHAPES, RandomWeights
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -64,25 +65,27 @@ def write_shards(folder: Path) -> None:
     (folder / "params.json").write_text(json.dumps(PARAMS))
 
 
-def large(folder: Path) -> None:
+def large(folder: Path, quantize: str | None) -> None:
     if not (folder / "params.json").exists():
         with ProcessPoolExecutor(1) as apart:  # or what the allocator kept would count below
             apart.submit(write_shards, folder).result()
     tokenizer, cpu = locate(SMALL), torch.device("cpu")
     memory.reset_peak(cpu)
     began = time.perf_counter()
-    with FastGen.build(folder, GenArgs(16, ignore_eos=True), cpu, tokenizer) as gen:
+    args = GenArgs(16, ignore_eos=True)
+    with FastGen.build(folder, args, cpu, tokenizer, quantize=quantize) as gen:
         print(f"loaded in {time.perf_counter() - began:.1f} s")
         stats, _ = gen.generate_all([list(range(1, 65))])
         weights, peak = 2 * gen.model_args.n_params / 1e9, memory.peak(cpu) / 1e9
     print(*(phase.show() for phase in stats.phases), sep="\n")
-    print(f"weights {weights:.2f} GB; peak resident {peak:.2f} GB, mapped files included")
+    print(f"stored weights {weights:.2f} GB; peak resident {peak:.2f} GB, mapped files included")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("start")
-    commands.add_parser("large").add_argument("folder", type=Path)
+    (command := commands.add_parser("large")).add_argument("folder", type=Path)
+    command.add_argument("--quantize", choices=CHOICES["quantize"])
     given = parser.parse_args()
-    start() if given.command == "start" else large(given.folder)
+    start() if given.command == "start" else large(given.folder, given.quantize)

@@ -82,26 +82,19 @@ def _from_hub(repo: str, choose: _Fetch, progress: bool) -> Path:
         # Other programs fill the cache with no listing to show that it is whole. Opening tells.
         with suppress(errors.LocalEntryNotFoundError):
             names = set(os.listdir(fetch([], offline=True)))
-            if _weights_file(names) or meta.shard_files(names) or names & {*ADAPTER_FILES}:
+            if (
+                huggingface.weights_file(names)
+                or meta.shard_files(names)
+                or names & {*ADAPTER_FILES}
+            ):
                 return choose(repo, names, partial(fetch, offline=True))
         raise
     return choose(repo, {file.rfilename for file in info.siblings or ()}, fetch)
 
 
-def _weights_file(names: set[str]) -> str | None:
-    """The standard file or index. Failing that, old GPTQ repositories have one of any name."""
-    if (standard := huggingface.weights_file(names)) or meta.shard_files(names):
-        return standard
-    for suffix in (".safetensors", ".pt") if "config.json" in names else ():
-        bare = [n for n in names - {*ADAPTER_FILES} if n.endswith(suffix) and "/" not in n]
-        if len(bare) == 1:
-            return bare[0]
-    return None
-
-
 def _fetch_model(repo: str, names: set[str], fetch: _Fetch) -> Path:
     """Fetch one copy of the model among the repository's files, the small files first."""
-    weights = _weights_file(names)
+    weights = huggingface.weights_file(names)
     if not weights and not meta.shard_files(names):
         if ADAPTER_CONFIG in names:
             raise CheckpointError(

@@ -11,8 +11,10 @@ import pytest
 from huggingface_hub import constants
 from huggingface_hub.utils import _http
 
-from fastgen._checkpoint import locate
+from fastgen._checkpoint import locate, open_checkpoint
 from fastgen._checkpoint.hub import locate_adapter
+from fastgen._cli.main import main
+from tests import tiny
 from tests.checkpoint.helpers import assert_holds, edit_json, refused
 from tests.conftest import SMOL
 
@@ -227,3 +229,12 @@ def test_a_model_is_not_an_adapter(hub, copy):
     with refused(REPO, "adapter_config.json"):
         locate_adapter(REPO)
     assert hub.downloads == []
+
+
+def test_the_output_of_quantize_is_fetched_whole(hub, copy, tmp_path):
+    tiny.save_tokenizer(source := copy("safetensors"))
+    assert main(["quantize", str(source), str(out := tmp_path / "out"), "--quantize=int8"]) == 0
+    hub.publish(out)
+    with open_checkpoint(locate(REPO)) as checkpoint:
+        assert set(checkpoint.schemes.values()) == {"int8"}
+    assert sorted(hub.downloads) == sorted(hub.files)

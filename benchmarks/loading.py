@@ -1,7 +1,7 @@
 """Times the start of a small model, and measures the memory of loading a large one.
 
 python -m benchmarks.loading start
-python -m benchmarks.loading large FOLDER [--quantize int4]   # writes 13.5 GB there, unless it has already
+python -m benchmarks.loading large FOLDER [--quantize int4]   # first writes 13.5 GB there
 """
 
 import argparse

@@ -3,6 +3,7 @@
 import logging
 import math
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fastgen import _choose
+from fastgen._adapters import Adapter, stack
 from fastgen._backends.base import Backend
 from fastgen._backends.selfcheck import Shape
 from fastgen._batch import Batch, Feed, State
@@ -42,7 +44,11 @@ class Assembly:
 
 
 def start(
-    source: Source, options: Options, device: torch.device, progress: bool = False
+    source: Source,
+    options: Options,
+    device: torch.device,
+    progress: bool = False,
+    adapters: Sequence[Adapter] = (),
 ) -> Assembly:
     """An engine for `source`, on all the ranks that have joined."""
     args, ranks = source.args, Ranks.current()
@@ -59,7 +65,7 @@ def start(
     shape = Shape(args.dim, len(shard.heads), len(shard.kv_heads), args.head_dim)
     ops = _choose.pick_backend(options, device, dtype, shape, ranks)
     with ops.scope():
-        parts = assemble(source, ops, options, progress)
+        parts = assemble(source, ops, options, progress, adapters)
     if ranks.rank == 0:
         log.info(
             "%.1fM parameters in %s; %s%s; a context of %s tokens, and a cache of %s",
@@ -73,7 +79,13 @@ def start(
     return parts
 
 
-def assemble(source: Source, ops: Backend, options: Options, progress: bool = False) -> Assembly:
+def assemble(
+    source: Source,
+    ops: Backend,
+    options: Options,
+    progress: bool = False,
+    adapters: Sequence[Adapter] = (),
+) -> Assembly:
     args, ranks = source.args, ops.ranks
     context, max_batch = (
         options.max_seq_len or args.max_seq_len,
@@ -91,6 +103,8 @@ def assemble(source: Source, ops: Backend, options: Options, progress: bool = Fa
     outputs = min(max(max_batch, SCORED_ROWS), ops.step_tokens)
     weights = ranks.together(lambda: load_weights(source, ops, progress))
     model = ranks.together(lambda: Transformer(weights, ops, context, outputs))
+    # Before the cache takes the memory that is left.
+    model._low_ranks = ranks.together(lambda: stack(adapters, args, weights.shard, ops))
     table = ops.zeros(State.shape(max_batch, ops.page_size, context), torch.int32)
     state = State(table, ops.page_size, context)
 
@@ -120,7 +134,7 @@ def assemble(source: Source, ops: Backend, options: Options, progress: bool = Fa
     cheap_rows = CHEAP_ROWS_ON_CPU if ops.device.type == "cpu" else CHEAP_ROWS_ON_GPU
     drafter = Drafter(options.speculate, cheap_rows)
     scheduler = Scheduler(pool, ops.page_size, max_batch, ops.step_tokens, outputs, drafter)
-    engine = Engine(Runner(model, ops, cache, state), scheduler)
+    engine = Engine(Runner(model, ops, cache, state, adapters), scheduler)
     if (capacity := pages * ops.page_size) < context:
         return Assembly(engine, capacity, "shorten it, or raise --kv-cache-tokens")
     lowered = context < args.max_seq_len

@@ -120,7 +120,7 @@ class FastGen:
                 lambda: Prompter(folder, tokenizer_path, source.args, source.eos_ids)
             )
             adapters = _adapters.load(lora, source.args, os.fspath(ckpt_dir), ranks, progress)
-            parts = _assemble.start(source, options, device, progress)
+            parts = _assemble.start(source, options, device, progress, list(adapters.values()))
         gen = cls(parts, prompter, gen_args, prefix_cache)
         gen._model_name = os.fspath(ckpt_dir)
         with ExitStack() as failure:

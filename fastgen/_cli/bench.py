@@ -164,4 +164,4 @@ def _start(
         )
         paths, model = getattr(given, "lora", {}), "" if given.random_weights else given.model
         adapters = _adapters.load(paths, source.args, model, Ranks.current(), progress)
-        return _assemble.start(source, options, device, progress), adapters
+        return _assemble.start(source, options, device, progress, list(adapters.values())), adapters

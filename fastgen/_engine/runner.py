@@ -5,6 +5,7 @@ keys before it reads any, so that row sees the guesses before it, and the graphs
 The sampler overwrites a wrong guess in the history, which only rows that are thrown away can read.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import cycle
@@ -44,13 +45,20 @@ class _Staging:
 
 
 class Runner:
-    def __init__(self, model: Transformer, ops: Backend, cache: Tensor, state: State) -> None:
+    def __init__(
+        self,
+        model: Transformer,
+        ops: Backend,
+        cache: Tensor,
+        state: State,
+        seats: Sequence[Adapter] = (),
+    ) -> None:
         self.model, self.ops, self.cache, self.state = model, ops, cache, state
         self._results = model._buffers.results.view(-1)
         self._max_rows = len(model._buffers.results)
         sequences = max(len(state.table), self._max_rows)
         self._batch = ops.zeros((Batch.capacity(sequences, ops.step_tokens),), torch.int32)
-        self.seats: list[Adapter | None] = []
+        self.seats: list[Adapter | None] = list(seats)  # the adapters that the model holds
         self._graphs: dict[int, Graph] = {}
         self._stagings = cycle(
             [

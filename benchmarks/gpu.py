@@ -124,7 +124,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--output-length", type=int, default=64, help="default: %(default)s")
     add("--rounds", type=int, default=3, help="default: %(default)s")
     add("--tests", type=Path, nargs="*", default=TESTS, help="files, of which CUDA's tests run")
-    add("--variants", nargs="*", choices=VARIANTS[1:], default=VARIANTS[1:], help="default: all")
+    add("--variants", nargs="*", choices=VARIANTS[1:], help="default: all, on a GPU")
     add("--seconds", type=int, default=570, help="for all parts together (default: %(default)s)")
     add("--json", type=Path, default=Path("build/gpu.json"), help="default: %(default)s")
     add("--only", choices=("transformers", *VARIANTS), help=argparse.SUPPRESS)
@@ -149,7 +149,8 @@ def _run_all(given: argparse.Namespace, shape: ModelArgs, device: torch.device) 
     shared = [f"--device={device}", f"--rounds={given.rounds}"]
     shared += ["--batch-sizes=" + ",".join(map(str, given.batch_sizes))]
     attentions = _attentions(shape, device, facts)
-    variants = ["plain", *given.variants] if given.variants else []
+    asked = VARIANTS[1:] if given.variants is None and device.type == "cuda" else given.variants
+    variants = ["plain", *asked] if asked else []
     for index, attention in enumerate(attentions):
         bench = ["-m", "fastgen", "bench", model, "--random-weights", "--temperature=0", *shared]
         bench += [f"--prompt-lengths={given.prompt_length}", f"--attention={attention}"]

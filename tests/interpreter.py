@@ -9,6 +9,7 @@ import torch
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 needs_gpu = pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
 needs_interpreter = pytest.mark.skipif(DEVICE.type == "cuda", reason="stands in for a GPU")
+slow_if_interpreted = pytest.mark.slow if DEVICE.type == "cpu" else lambda test: test
 
 
 @functools.cache
@@ -36,3 +37,23 @@ def use_triton():
     InterpreterBuilder.create_dot = lambda self, a, b, *rest: dot(
         self, widened(a), widened(b), *rest
     )
+    _patch_once_a_launch()
+
+
+def _patch_once_a_launch():
+    """At each call of a device function the interpreter patches the language again, slowly."""
+    from triton.runtime import interpreter
+
+    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def patch_once(fn):
+        if fn.__module__ in patched:
+            return None
+        patched.add(fn.__module__)
+        return patch(fn)
+
+    def launch_afresh(*args, **kwargs):
+        patched.clear()
+        return launch(*args, **kwargs)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh

@@ -46,6 +46,27 @@ def test_real_models(release, card):
             assert kernel["tensor_cores"] == ["HGMMA"], kernel
 
 
+@pytest.mark.parametrize("release", ["oldest", "newest"])
+@pytest.mark.parametrize("card", ["sm_80", "sm_90"])
+def test_packed_weights_the_int8_cache_and_adapters(release, card):
+    products = {"_multiply", "_shrink", "_expand", "_attend"}
+    names = products | {"_embed", "_rope_cache", "_widen", "_add_parts", "_reorder"}
+    models = ["llama-3-8b+int4+order+kv8+lora", "llama-2-7b:1:float16+nf4"]
+    for kernel in compiled(release, card, [*models, "--only=" + ",".join(names)], names):
+        assert kernel["spills"] == 0 and kernel["atomics"] == 0, kernel
+        if kernel["kernel"] in products:
+            assert kernel["wide_loads"] and kernel["tensor_cores"], kernel
+
+
+@pytest.mark.parametrize(
+    ("card", "dtype"), [("sm_75", "float16"), ("sm_86", "bfloat16"), ("sm_86", "float32")]
+)
+def test_packed_weights_and_adapters_fit_small_cards(card, dtype):
+    names = {"_multiply", "_shrink", "_expand", "_attend"}
+    model = f"llama-3-8b:1:{dtype}+int4+kv8+lora"
+    assert compiled("oldest", card, [model, "--only=" + ",".join(names)], names)
+
+
 @pytest.mark.skipif(bool(xformers_attention.import_problem()), reason="needs xformers")
 def test_xformers_split_k_is_compiled_once_for_many_batch_sizes():
     names = {"_fwd_kernel_splitK", "_splitK_reduce"}

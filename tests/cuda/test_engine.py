@@ -15,8 +15,7 @@ from fastgen._backends import xformers_attention
 from tests import tiny
 from tests.conftest import ROOT
 from tests.cuda.conftest import ARGS, PROMPTS, assert_same, build
-from tests.interpreter import DEVICE, needs_gpu, needs_interpreter
-from tests.ops.conftest import slow
+from tests.interpreter import DEVICE, needs_gpu, needs_interpreter, slow_if_interpreted
 from tests.ranks import launch
 
 needs_xformers = pytest.mark.skipif(
@@ -33,9 +32,8 @@ def test_tokens_and_scores_equal_the_reference(folder, expected):
         assert scores == pytest.approx(expected[0].logprobs, abs=1e-4)
 
 
-@pytest.mark.parametrize(
-    ("scheme", "kv_dtype"), [slow("int8", None), ("int4", "int8"), slow("nf4", None)]
-)
+@slow_if_interpreted
+@pytest.mark.parametrize(("scheme", "kv_dtype"), [("int8", None), ("int4", "int8"), ("nf4", None)])
 def test_packed_weights_and_mixed_adapters_equal_the_reference(folder, adapters, scheme, kv_dtype):
     settings = {"quantize": scheme, "kv_dtype": kv_dtype, "lora": adapters}
     args = [replace(ARGS[0], adapter=name) for name in ("b", None, "a")]

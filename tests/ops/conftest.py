@@ -22,7 +22,8 @@ DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
 
 def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
+    """A case that is slow to interpret. `make test-gpu` still runs it."""
+    return pytest.param(*values, marks=pytest.mark.slow if DEVICE.type == "cpu" else ())
 
 
 @pytest.fixture(params=DTYPES, ids=lambda dtype: str(dtype)[6:])

@@ -4,7 +4,7 @@ import torch
 from fastgen._backends import xformers_attention
 from fastgen._batch import Feed
 from tests.interpreter import DEVICE
-from tests.ops.conftest import ATTENTIONS, KINDS
+from tests.ops.conftest import ATTENTIONS, KINDS, NATIVE, slow
 from tests.ops.harness import Layer, assert_close, new_batch, pages_of, reference
 
 LENGTHS = [67, 300, 7, 20]
@@ -48,8 +48,17 @@ def test_prompts_decoding_and_mixed_steps(
         assert_close(found, expected, ops.cache_dtype)
 
 
-@pytest.mark.parametrize(("heads", "kv_heads", "head_dim", "dtype"), SHAPES[:5], ids=str)
-@pytest.mark.parametrize("kind", [*KINDS, "cuda-triton-split"])
+@pytest.mark.parametrize(
+    ("kind", "heads", "kv_heads", "head_dim", "dtype"),
+    [
+        *((kind, *shape) for kind in NATIVE[:-1] for shape in SHAPES[:5]),
+        *(pytest.param("qemu-neon", *shape, marks=pytest.mark.slow) for shape in SHAPES[:5]),
+        *(slow("cuda-triton", *shape) for shape in SHAPES[:5]),
+        *(slow("cuda-triton-split", *shape) for shape in SHAPES[1:5]),
+        ("cuda-triton-split", *SHAPES[0]),
+    ],
+    ids=str,
+)
 def test_an_int8_cache(backend, kind, heads, kv_heads, head_dim, dtype):
     ops, shape = backend(kind, dtype), (heads, kv_heads, head_dim)
     exact, rounded = reference(), reference()

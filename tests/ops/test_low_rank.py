@@ -42,6 +42,7 @@ def test_each_row_gets_its_own_adapter(backend, kind, dtype, sizes, rank, inputs
     assert not found[[i for i, slot in enumerate(slots) if slot in (1, 4)]].any()
 
 
+@pytest.mark.filterwarnings("ignore:invalid value")
 @pytest.mark.parametrize("kind", [*KINDS, "cuda-triton-split"])
 def test_an_adapter_that_overflows_harms_no_other_row(backend, kind):
     ops, x, slots = backend(kind, torch.float16), random(4, 800), [0, 2, 1, 3]

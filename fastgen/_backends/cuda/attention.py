@@ -15,6 +15,7 @@ from torch import Tensor
 
 from fastgen._backends.base import Attend
 from fastgen._backends.cuda.card import MAX_SPLITS, Card, Workspace
+from fastgen._backends.cuda.quantized import floats_of
 from fastgen._batch import Batch
 
 
@@ -154,7 +155,7 @@ def _attend(
                 entries = (start % PAGE + tl.arange(0, KEYS)) * KV_HEADS + kv_head
                 key_scales = _scales(keys + page, entries, at < end)
                 value_scales = _scales(values + page, entries, at < end)
-                key, value = _widened(key, query.dtype), _widened(value, query.dtype)
+                key, value = floats_of(key).to(query.dtype), floats_of(value).to(query.dtype)
             scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
             if int8:
                 scores *= key_scales
@@ -185,11 +186,6 @@ def _attend(
 @triton.jit
 def _scales(first: tl.tensor, entries: tl.tensor, used: tl.tensor) -> tl.tensor:
     return tl.load(first.to(tl.pointer_type(tl.float32)) + entries, used, other=0)[None, :]
-
-
-@triton.jit
-def _widened(codes: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    return codes.to(tl.float32).to(dtype)
 
 
 @triton.jit

@@ -107,26 +107,27 @@ def _weights(
     """float32 [rows, STEP], equal to `Packed.dequantize`'s. They are zero past WIDTH."""
     shape: tl.constexpr = (row.shape[0], STEP // GROUP, GROUP)
     scale = _piece(scales, row, step, WIDTH // GROUP, STEP // GROUP).to(tl.float32)[:, :, None]
-    # Converting an integer is slow, so a code is put into the mantissa of a float instead.
     if SCHEME == "int8":
-        code = _piece(codes, row, step, WIDTH, STEP).to(tl.uint8, bitcast=True).to(tl.int32)
-        biased = (code ^ 0x4B000080).to(tl.float32, bitcast=True)  # 2^23 + 128 + code
-        weights = tl.reshape(biased - 8388736.0, shape) * scale
+        weights = tl.reshape(floats_of(_piece(codes, row, step, WIDTH, STEP)), shape) * scale
     else:
         pairs = _piece(codes, row, step, WIDTH // 2, STEP // 2).to(tl.int32)
+        code = tl.reshape(tl.join(pairs & 15, pairs >> 4), shape)
         if SCHEME == "nf4":
-            code = tl.join(pairs & 15, pairs >> 4)
             # A flat gather reads shared memory, and leaves each value in its thread.
             level = tl.gather(tl.load(levels + tl.arange(0, 16)), tl.ravel(code), 0)
             weights = tl.reshape(level, shape) * scale
         else:
             zero = _piece(zeros, row, step, WIDTH // GROUP, STEP // GROUP).to(tl.float32)
-            # The last level is 1. As a constant, it would not share an instruction with the mask.
-            one = tl.load(levels + 15).to(tl.int32, bitcast=True)
-            bits = tl.join(pairs << 19, pairs << 15) & 15 << 19 | one
-            biased = tl.reshape(bits.to(tl.float32, bitcast=True), shape)  # 1 + code / 16
-            weights = biased * (16 * scale) - (16 + zero / ZERO_STEPS)[:, :, None] * scale
+            biased = (code << 19 | 0x41800000).to(tl.float32, bitcast=True)  # 16 + code
+            weights = biased * scale - (16 + zero / ZERO_STEPS)[:, :, None] * scale
     return tl.reshape(weights, (row.shape[0], STEP))
+
+
+@triton.jit
+def floats_of(codes: tl.tensor) -> tl.tensor:
+    """int8 as float32. A card converts integers slowly, so each is put in a float's mantissa."""
+    bits = codes.to(tl.uint8, bitcast=True).to(tl.int32) ^ 0x4B000080  # 2^23 + 128 + code
+    return bits.to(tl.float32, bitcast=True) - 8388736.0
 
 
 @triton.jit

@@ -56,7 +56,8 @@ def export(
 
 
 def check_free(out: Path) -> None:
-    if os.path.lexists(out) and not (os.path.isdir(out) and set(os.listdir(out)) <= {PARTIAL}):
+    listable = os.path.isdir(out) and os.access(out, os.R_OK)
+    if os.path.lexists(out) and not (listable and set(os.listdir(out)) <= {PARTIAL}):
         raise ConfigError(f"{out} exists and is not an empty folder: remove it, or choose another")
 
 
@@ -131,6 +132,7 @@ def _parts(source: Quantizing, name: str, shape: tuple[int, ...]) -> dict[str, T
     blocks = []
     for rows in row_blocks(*shape):
         assert isinstance(block := source.read(name, rows), Packed)
-        blocks.append(block.tensors)
-    whole = block.with_tensors([torch.cat(parts) for parts in zip(*blocks, strict=True)])
+        blocks.append(block)
+    columns = zip(*(block.tensors for block in blocks), strict=True)
+    whole = blocks[0].with_tensors([torch.cat(parts) for parts in columns])
     return saved.parts_of(whole, source.nested_scales(name) if whole.scheme == "nf4" else None)

@@ -175,7 +175,9 @@ def _quantization(config: Config) -> Config:
     settings = config.section("quantization_config")
     if (beside := config.path.with_name("quantize_config.json")).exists():
         gptq.check_settings(own := Config.read(beside))
-        settings = replace(settings, values=own.values | settings.values)
+        settings = (
+            replace(settings, values=own.values | settings.values) if settings.values else own
+        )
     settings.require("quant_method", "bitsandbytes", "gptq", saved.METHOD, remedy=SUPPORTED)
     method = settings.values.get("quant_method")
     if method == saved.METHOD:

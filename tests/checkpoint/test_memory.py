@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from fastgen._checkpoint import open_checkpoint
+from fastgen._checkpoint import export, open_checkpoint
 from fastgen._model_args import tensor_shapes
 from tests import tiny
 
@@ -14,6 +14,14 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 def resident_mb(field):
     return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+
+def reset_peak():
+    try:
+        Path("/proc/self/clear_refs").write_text("5")  # Resets this process's peak.
+    except OSError:
+        pytest.skip("the peak resident size cannot be reset here")
+    return resident_mb("VmRSS")
 
 
 @pytest.fixture(scope="module")
@@ -30,11 +38,7 @@ def large(tmp_path_factory):
 @pytest.mark.parametrize("layout", ["safetensors", "one-shard", "four-shards"])
 def test_reading_a_whole_model_holds_no_copy_of_it(large, layout):
     target = torch.ones(1024 * 1024)
-    try:
-        Path("/proc/self/clear_refs").write_text("5")  # Resets this process's peak.
-    except OSError:
-        pytest.skip("the peak resident size cannot be reset here")
-    baseline = resident_mb("VmRSS")
+    baseline = reset_peak()
     with open_checkpoint(large / layout) as checkpoint:
         for name in tensor_shapes(checkpoint.args):
             block = checkpoint.read(name)
@@ -42,3 +46,18 @@ def test_reading_a_whole_model_holds_no_copy_of_it(large, layout):
         del block
     assert resident_mb("VmHWM") - baseline < 60
     assert str(large) not in Path("/proc/self/maps").read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("scheme", ["int8", "nf4"])
+def test_saving_a_quantized_model_and_reading_it_hold_no_copy(large, tmp_path, monkeypatch, scheme):
+    monkeypatch.setattr(export, "SHARD_BYTES", 1 << 22)
+    baseline = reset_peak()
+    with open_checkpoint(large / "safetensors") as checkpoint:
+        export.export(checkpoint, large / "safetensors", None, scheme, tmp_path)
+    assert resident_mb("VmHWM") - baseline < 60
+    with open_checkpoint(tmp_path) as checkpoint:
+        baseline = resident_mb("RssFile")
+        for name in checkpoint.schemes:
+            checkpoint.read(name)
+            assert resident_mb("RssFile") - baseline < 16

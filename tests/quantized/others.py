@@ -1,0 +1,108 @@
+"""Checkpoints that other people's code quantizes: bitsandbytes, and auto-round's GPTQ packers."""
+
+import json
+import shutil
+
+import torch
+import torch.nn.functional as F
+import transformers
+from safetensors.torch import save_file
+
+from fastgen._checkpoint.huggingface import _stored_name
+from tests import tiny
+
+
+def copy_tokenizer(original, folder):
+    folder.mkdir(parents=True, exist_ok=True)
+    for path in original.glob("tokenizer*"):
+        shutil.copyfile(path, folder / path.name)
+
+
+def save_nf4(original, folder, max_shard_size="5GB", **settings):
+    """Returns the model that bitsandbytes runs."""
+    defaults = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
+    config = transformers.BitsAndBytesConfig(load_in_4bit=True, **defaults | settings)
+    model = transformers.LlamaForCausalLM.from_pretrained(
+        original, quantization_config=config, device_map="cpu", dtype="auto"
+    )
+    model.save_pretrained(folder, max_shard_size=max_shard_size)
+    copy_tokenizer(original, folder)
+    return model
+
+
+def nf4_values(model):
+    from bitsandbytes.functional import dequantize_4bit
+
+    return {
+        name: dequantize_4bit(w.data, w.quant_state) if hasattr(w, "quant_state") else w.data
+        for name, w in tiny.weights(model).items()
+    }
+
+
+def gptq_layer(weight, group, *, shuffled=False, v2=False, scale_sign=1):
+    """`weight`, rounded to nearest, as a layer of auto-round's."""
+    from auto_round_extension.torch import qlinear_torch, qlinear_torch_zp
+
+    (rows, cols), kind = weight.shape, (qlinear_torch if v2 else qlinear_torch_zp).QuantLinear
+    size = cols if group == -1 else group
+    # Matrices with the same input share an order, as they do under GPTQ.
+    shuffle = torch.randperm(cols, generator=torch.Generator().manual_seed(cols))
+    places = shuffle if shuffled else torch.arange(cols)
+    groups = F.pad(weight.float()[:, places.argsort()], (0, -cols % size)).view(rows, -1, size)
+    low, high = groups.amin(2).clamp(max=0), groups.amax(2).clamp(min=0)
+    scales = ((high - low) / 15).clamp(min=1e-6).half().float() * scale_sign
+    zeros = (-(low if scale_sign > 0 else high) / scales).round().clamp(0 if v2 else 1, 15)
+
+    linear = torch.nn.Linear(cols, rows, bias=False, device="meta")
+    linear.weight = torch.nn.Parameter(weight.float())
+    layer = kind(4, size, cols, rows, bias=False, g_idx=True)
+    layer.device = "cpu"
+    layer.pack(linear, scales, zeros, device="cpu")
+    if shuffled:  # The packer takes groups in order, so it packs the codes as groups of one.
+        layer.g_idx = (places // size).int()
+        lone = kind(4, 1, cols, rows, bias=False)
+        lone.pack(linear, scales[:, layer.g_idx], zeros[:, layer.g_idx], device="cpu")
+        layer.qweight = lone.qweight
+    return layer
+
+
+def gptq_values(layer):
+    """The library's forward mistakes the shapes under `g_idx`, so it gets groups of one input."""
+    lone = type(layer)(4, 1, layer.infeatures, layer.outfeatures, bias=False)
+    lone.qweight, lone.qzeros = layer.qweight, layer.qzeros[layer.g_idx]
+    lone.scales = layer.scales[layer.g_idx].float()
+    return lone(torch.eye(layer.infeatures)).T
+
+
+def gptq_state(model, group, only="layers.", **options):
+    """The tensors to save, and the values that auto-round reads in them."""
+    state, values = {}, {}
+    for name, weight in tiny.weights(model).items():
+        if name == "output" and model.config.tie_word_embeddings:
+            continue
+        if weight.ndim == 1 or only not in name:
+            state[_stored_name(name)], values[name] = weight.data, weight.data
+            continue
+        layer = gptq_layer(weight.data, group, **options)
+        module = _stored_name(name).removesuffix("weight")
+        state |= {module + part: t.contiguous() for part, t in layer.state_dict().items()}
+        values[name] = gptq_values(layer)
+    return state, values
+
+
+def save_gptq(model, original, folder, group=32, **options):
+    """Returns the values."""
+    state, values = gptq_state(model, group, **options)
+    copy_tokenizer(original, folder)
+    settings = {
+        "quant_method": "gptq",
+        "bits": 4,
+        "group_size": group,
+        "sym": False,
+        "desc_act": options.get("shuffled", False),
+        "checkpoint_format": "gptq_v2" if options.get("v2") else "gptq",
+    }
+    config = json.loads((original / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": settings}))
+    save_file(state, folder / "model.safetensors")
+    return values

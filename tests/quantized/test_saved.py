@@ -1,0 +1,207 @@
+"""`fastgen quantize`, and the models that it saves."""
+
+import errno
+import json
+import math
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from filelock import FileLock
+from safetensors.torch import load_file
+
+from fastgen._checkpoint import export, open_checkpoint
+from fastgen._cli.main import main
+from fastgen._quantized.perplexity import first_windows, perplexity
+from fastgen.tokenizer import Tokenizer
+from tests import tiny
+from tests.checkpoint.helpers import edit_json, edit_tensors, refused
+from tests.engine.helpers import bits, build, ids, oracle, picked, seeded
+from tests.quantized.helpers import SCHEMES, TEXT, assert_holds, read_all, save
+
+each_scheme = pytest.mark.parametrize("scheme", SCHEMES)
+CHAT = [[{"role": "user", "content": "Hello"}]]
+VERSION_1 = Path(__file__).with_name("version-1")
+
+
+def answers(folder, **settings):
+    with build(folder, **settings) as gen:
+        chat = bits(gen.chat(CHAT, seeded(8)))
+        return gen.model_args, gen._prompter._stop_ids, chat, gen.score([ids(20)])
+
+
+def failure(capsys, *argv):
+    capsys.readouterr()
+    assert main(["quantize", *map(str, argv)]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    return line
+
+
+@each_scheme
+def test_a_saved_model_equals_rounding_while_loading(tmp_path, monkeypatch, scheme):
+    """Its rows are not whole groups, and it takes several shards and blocks."""
+    original = tmp_path / "original"
+    tiny.build_hf(original, dtype=torch.bfloat16, tie_word_embeddings=True, head_dim=24)
+    edit_json(original / "generation_config.json", eos_token_id=[2, 7])
+    wanted, values = answers(original, quantize=scheme), read_all(original, scheme)
+    monkeypatch.setattr(export, "SHARD_BYTES", 20_000)
+    monkeypatch.setattr("fastgen._quantizing.BLOCK_ELEMENTS", 1000)
+    out = save(original, tmp_path / "new" / "out", scheme)
+    shutil.rmtree(original)
+    assert len(list(out.glob("*.safetensors"))) > 2
+    assert_holds(out, values)
+    assert answers(out) == answers(out, quantize=scheme) == wanted
+    with open_checkpoint(out) as checkpoint:
+        assert checkpoint.dtype == torch.bfloat16
+    assert len({path.stat().st_mode for path in out.iterdir()}) == 1
+
+
+def test_from_metas_format_with_the_tokenizer_above(model, tmp_path):
+    meta = tmp_path / "download" / "7b"
+    tiny.save_meta(model, meta, shards=2)
+    edit_json(meta / "params.json", rope_theta=5e5, use_scaled_rope=True)
+    for path in list(meta.glob("tokenizer*")):
+        path.rename(meta.parent / path.name)
+    found = answers(save(meta, tmp_path / "out", "int4"), max_seq_len=64)
+    assert found == answers(meta, quantize="int4", max_seq_len=64)
+    assert found[0].max_seq_len == 131_072
+
+
+def test_an_inferred_chat_format_survives(data, tmp_path):
+    original = data / "stories260K" / "two-shards"
+    assert answers(save(original, tmp_path, "int8")) == answers(original, quantize="int8")
+
+
+def test_a_tokenizer_from_elsewhere_and_the_models_own_template(folder, tmp_path):
+    original = shutil.copytree(folder, tmp_path / "original")
+    (tmp_path / "words").mkdir()
+    words = (original / "tokenizer.json").rename(tmp_path / "words" / "words.json")
+    out = save(original, tmp_path / "out", "int8", "--tokenizer-path", words)
+    assert answers(out) == answers(original, quantize="int8", tokenizer_path=words)
+
+
+def test_nf4_takes_a_little_over_four_bits(tmp_path):
+    model = tiny.build_hf(tmp_path, hidden_size=512, intermediate_size=2048, num_hidden_layers=1)
+    tensors = load_file(save(tmp_path, tmp_path / "out", "nf4") / "fastgen-00001.safetensors")
+    size = sum(t.nbytes for name, t in tensors.items() if "up_proj" in name)
+    assert 4.125 < 8 * size / model.model.layers[0].mlp.up_proj.weight.numel() < 4.14
+
+
+def test_transformers_does_not_invent_weights(folder, tmp_path):
+    with pytest.raises(OSError, match="no file named"):
+        transformers.AutoModelForCausalLM.from_pretrained(save(folder, tmp_path, "int8"))
+
+
+def test_it_prints_the_size_and_the_perplexity(folder, model, tmp_path, capsys):
+    (text := tmp_path / "text").write_text(TEXT + "\n", encoding="utf-16", newline="\r\n")
+    out = save(folder, tmp_path / "out", "int4", "--text", text, "--window-tokens", 100)
+    printed = capsys.readouterr().out
+    size = (out / "fastgen-00001.safetensors").stat().st_size
+    assert f"-> {size / 1e6:.1f} MB" in printed and f"on {len(TEXT) + 1} tokens" in printed
+    before, after = map(float, re.search(r"perplexity: (\S+) -> (\S+),", printed).groups())
+    windows = first_windows(Tokenizer(folder), TEXT + "\n", 16, 100)
+    scores = [s for window in windows for s in picked(oracle(model, window[:-1]), window[1:])]
+    assert before == pytest.approx(math.exp(-sum(scores) / len(scores)), rel=1e-4)
+    with build(folder, quantize="int4") as gen:
+        assert after == pytest.approx(perplexity(gen, TEXT + "\n", 16, 100), rel=1e-6)
+
+
+def test_windows_begin_with_bos_and_do_not_overlap(folder):
+    assert first_windows(Tokenizer(folder), "abcdefg", 2, 3) == [[1, 100, 101], [1, 102, 103]]
+    assert first_windows(Tokenizer(folder), "abc", 9, 3) == [[1, 100, 101], [1, 102]]
+
+
+@pytest.mark.parametrize(
+    ("flags", "phrase"),
+    [
+        ("--kv-dtype int8", "unknown"),
+        ("--lora a=b", "unknown"),
+        ("--dtype float16", "--text"),
+        ("--threads 0", "threads"),
+        ("--text absent", "cannot read"),
+        ("--text empty", "too short"),
+        ("--text binary", "UTF-8"),
+        ("--text text --windows 0", "--windows"),
+        ("--text text --window-tokens 257", "256"),
+        ("--text text --device tpu", "tpu"),
+    ],
+)
+def test_bad_flags_write_nothing(folder, tmp_path, capsys, monkeypatch, flags, phrase):
+    monkeypatch.chdir(tmp_path)
+    for name, content in {"text": b"a text", "empty": b"", "binary": b"\x1f\x8b\xff"}.items():
+        Path(name).write_bytes(content)
+    assert phrase in failure(capsys, folder, "out", *flags.split())
+    assert not Path("out").exists()
+
+
+def test_nothing_is_overwritten(folder, tmp_path, capsys):
+    (notes := tmp_path / "notes").write_text("mine")
+    for out in (tmp_path, notes, folder):
+        assert "not an empty folder" in failure(capsys, folder, out)
+    assert "cannot write" in failure(capsys, folder, notes / "out")
+    assert list(tmp_path.iterdir()) == [notes] and notes.read_text() == "mine"
+
+
+def test_a_full_disk_and_ctrl_c_leave_nothing(folder, tmp_path, capsys, monkeypatch):
+    errors = [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space left on device")]
+
+    def fail(_, path, metadata):
+        path.write_bytes(b"half")
+        raise errors.pop()
+
+    monkeypatch.setattr(export, "save_file", fail)
+    assert "No space" in failure(capsys, folder, tmp_path / "out")
+    assert main(["quantize", str(folder), str(tmp_path)]) == 130
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_running_writer_is_left_alone_and_a_killed_one_replaced(folder, tmp_path, capsys):
+    (stage := tmp_path / export.PARTIAL / "model").mkdir(parents=True)
+    (stage / "half").touch()
+    with FileLock(stage.parent / "lock"):
+        assert "another run" in failure(capsys, folder, tmp_path)
+        assert (stage / "half").exists()
+    assert_holds(save(folder, tmp_path, "int8"), read_all(folder, "int8"))
+    assert not stage.parent.exists() and not (tmp_path / "half").exists()
+
+
+@each_scheme
+def test_nan_is_not_saved(folder, tmp_path, capsys, scheme):
+    original = shutil.copytree(folder, tmp_path / "original")
+    with edit_tensors(original / "model.safetensors") as tensors:
+        tensors["model.layers.1.mlp.up_proj.weight"][3, 3] = math.nan
+    line = failure(capsys, original, tmp_path / "out", "--quantize", scheme)
+    assert "layers.1.feed_forward.w3 holds NaN" in line and not (tmp_path / "out").exists()
+
+
+def test_a_quantized_model_is_not_quantized_again(tmp_path, capsys):
+    assert "already quantized" in failure(capsys, VERSION_1 / "int4", tmp_path)
+
+
+@pytest.mark.parametrize("scheme", ["int4", "nf4"])
+def test_version_1_always_opens(scheme):
+    """Never write these files again. The int4 model's embedding covers int8."""
+    wanted = json.loads((VERSION_1 / "scores.json").read_text())
+    with build(VERSION_1 / scheme, backend="reference", dtype="float32") as gen:
+        assert gen.score([wanted["text"]])[0] == pytest.approx(wanted[scheme], abs=1e-4)
+
+
+def test_a_later_version_is_refused_whatever_its_files_are_called(tmp_path):
+    out = shutil.copytree(VERSION_1 / "int4", tmp_path / "out")
+    settings = {"quant_method": "fastgen", "format_version": 2, "scheme": "int3"}
+    edit_json(out / "config.json", quantization_config=settings)
+    with refused("version 2", "upgrade fastgen"):
+        open_checkpoint(out)
+    (out / "fastgen.safetensors.index.json").unlink()
+    with refused("version 2", "upgrade fastgen"):
+        open_checkpoint(out)
+
+
+def test_a_config_of_another_shape_is_refused(tmp_path):
+    out = shutil.copytree(VERSION_1 / "int4", tmp_path / "out")
+    edit_json(out / "config.json", intermediate_size=999)
+    with refused("gate_proj.codes", "999"):
+        open_checkpoint(out)

@@ -20,6 +20,10 @@ except ImportError:
 __all__ = ["ModelClient"]
 
 
+class _Silence(FastGenError):
+    """No server answers."""
+
+
 class ModelClient:
     """Each call makes its own connections, so any thread may make one, and nothing needs closing.
 
@@ -64,6 +68,8 @@ class ModelClient:
                     text = message["data"]
                     if callback:
                         callback(text)
+            except _Silence:
+                raise
             except BaseException:
                 with suppress(FastGenError):
                     self._ask("stop_generate", id=job)
@@ -126,6 +132,6 @@ class ModelClient:
             raise ConfigError(f"host is {self._host!r}: give a name or an address") from None
 
     def _silence(self, port: int) -> FastGenError:
-        return FastGenError(
+        return _Silence(
             f"no server answers at {self._host}:{port}: start `fastgen serve MODEL --zmq`"
         )

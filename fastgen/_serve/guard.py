@@ -20,9 +20,8 @@ _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 BODY_SECONDS = 60  # of silence, within a body
 
 
-def dumps(value: Any) -> str:
-    """ASCII alone: a client may split lines at U+2028, and half a surrogate pair has no UTF-8."""
-    return json.dumps(value, separators=(",", ":"))
+# It writes ASCII alone: a client may split lines at U+2028, and half a surrogate pair has no UTF-8.
+dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 def reply(value: Any, status: int = 200, headers: Any = None) -> Response:

@@ -63,6 +63,7 @@ class Server(ExitStack):
             uvicorn.Config(
                 make_app(service, self._rules),
                 lifespan="off",
+                http="h11",
                 ws="none",
                 log_config=None,
                 access_log=False,

@@ -53,10 +53,10 @@ def stream_through(server, interrupt, **body):
         return first + "".join(parts)
 
 
-def assert_sigterm_finishes_a_stream(process, server):
-    body = ENDLESS | {"n": 16, "stream_options": {"include_usage": True}}
+def assert_sigterm_finishes_a_stream(process, server, n=4):
+    body = ENDLESS | {"n": n, "stream_options": {"include_usage": True}}
     chunks = events(stream_through(server, process.terminate, **body))
-    assert chunks[-1]["usage"]["completion_tokens"] == 16 * 250
+    assert chunks[-1]["usage"]["completion_tokens"] == n * 250
 
 
 def test_it_listens_on_loopback_alone_and_finishes_on_sigterm(folder, tmp_path):
@@ -71,7 +71,7 @@ def test_it_listens_on_loopback_alone_and_finishes_on_sigterm(folder, tmp_path):
         server.http.headers["authorization"] = "Bearer secret"
         assert [model.id for model in server.openai("secret").models.list()] == ["mine", "tuned"]
         assert server.zmq().generate("hi") == expected.text
-        assert_sigterm_finishes_a_stream(process, server)
+        assert_sigterm_finishes_a_stream(process, server, n=16)
         done = launch.finish(process)
     assert done.returncode == 0 and "Traceback" not in done.stderr
 

@@ -47,9 +47,9 @@ def test_lm_eval_scores_match_its_own_hf_back_end(smol, tmp_path, monkeypatch):
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
 
-    def evaluate(model, **model_args):
+    def evaluate(back_end, **model_args):
         return lm_eval.simple_evaluate(
-            model,
+            back_end,
             model_args,
             tasks=write_tasks(tmp_path),
             task_manager=TaskManager(include_defaults=False),

@@ -43,7 +43,7 @@ def test_2000_requests_from_100_clients(folder):
     bodies = [
         {
             "prompt": rng.choice(["", "a shared start " * 5]) + str(rng.random()),
-            "max_tokens": rng.randint(1, 40),
+            "max_tokens": rng.choice([1, 2, 5, 10, 20, 40, 120]),
             "seed": rng.getrandbits(64),
             "n": rng.choice([1, 1, 2]),
             "stream": rng.random() < 0.5,
@@ -52,7 +52,7 @@ def test_2000_requests_from_100_clients(folder):
     ]
     answers, memory = [], []
     # The cache is too small for a full batch, so requests are preempted as well.
-    with running(folder, "--max-batch=32", "--kv-cache-tokens=1024") as (process, server):
+    with running(folder, "--max-batch=32", "--kv-cache-tokens=768") as (process, server):
         with ThreadPoolExecutor(CLIENTS) as pool:
             for start in range(0, len(bodies), EACH):
                 numbers = range(start, start + EACH)
@@ -60,7 +60,7 @@ def test_2000_requests_from_100_clients(folder):
                 server.wait_until_idle()
                 memory.append(psutil.Process(process.pid).memory_info().rss / 2**20)
         print(f"MiB after each round: {memory}")
-        assert server.metric("preemptions_total")
+        preemptions = server.metric("preemptions_total")
         assert server.metric("requests_total", outcome="cancelled")
         assert server.metric("http_responses_total", status="400") == 200
         assert not server.metric("http_responses_total", status="500")
@@ -74,3 +74,4 @@ def test_2000_requests_from_100_clients(folder):
             if texts is not None:
                 args = GenArgs(body["max_tokens"], True, 1, 1, seed=body["seed"], n=body["n"])
                 assert texts == [c.text for c in gen.generate([body["prompt"]], args)]
+    assert preemptions

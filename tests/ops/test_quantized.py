@@ -56,8 +56,6 @@ def assert_near(found, wanted, ops, scheme, exact_inputs=False):
 )
 def test_products(backend, kind, scheme, dtype, rows, inputs, outputs, gated):
     ops = backend(kind, dtype)
-    if (ops.name, ops.device.type, dtype, rows) == ("cuda", "cpu", torch.float32, 70):
-        pytest.skip("hundreds of small tiles are slow to interpret, and 19 rows cross one too")
     weights = quantize(random(outputs * (1 + gated), inputs) / inputs**0.5, scheme)
     x, addend = random(rows, inputs), random(rows, len(weights), seed=1)
     assert_near(product(ops, x, weights, gated), expected(x, weights, gated), ops, scheme)

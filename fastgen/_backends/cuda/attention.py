@@ -155,7 +155,12 @@ def _attend(
                 entries = (start % PAGE + tl.arange(0, KEYS)) * KV_HEADS + kv_head
                 key_scales = _scales(keys + page, entries, at < end)
                 value_scales = _scales(values + page, entries, at < end)
-                key, value = floats_of(key).to(query.dtype), floats_of(value).to(query.dtype)
+                if DECODING:  # faster, but a prompt's tiles have no registers to spare for it
+                    key, value = floats_of(key), floats_of(value)
+                key, value = (
+                    key.to(tl.float32).to(query.dtype),
+                    value.to(tl.float32).to(query.dtype),
+                )
             scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
             if int8:
                 scores *= key_scales

@@ -22,6 +22,10 @@ class Card:
         shared = getattr(card, "shared_memory_per_block_optin", 64 << 10)  # absent on ROCm
         return Card(card.name, (card.major, card.minor), card.multi_processor_count, shared)
 
+    def has_tensor_cores(self, dtype: torch.dtype) -> bool:
+        """As Triton uses them. Without, it keeps a product's operands in registers."""
+        return dtype != torch.float32 and self.capability >= (8, 0)
+
     def splits(self, programs: int, keys: int) -> int:
         """Into how many parts to cut up to `keys` keys, so that `programs` fill the card."""
         wanted = min(2 * self.processors // programs, keys // 128, MAX_SPLITS)

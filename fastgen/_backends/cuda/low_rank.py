@@ -23,7 +23,7 @@ def apply(
     card: Card, workspace: Workspace,
 ) -> None:  # fmt: skip
     (tokens, cols), (_, rows, rank), sizes = x.shape, weights.up.shape, weights.sizes
-    seats, step = state.table[:, Setting.ADAPTER], 64 if x.dtype == torch.float32 else 256
+    seats, step = state.table[:, Setting.ADAPTER], 256 if card.has_tensor_cores(x.dtype) else 64
     blocks, ranks = triton.cdiv(tokens, TILE.value), len(sizes) * rank
     splits = min(card.splits(blocks * ranks // TILE.value, cols // 2), MAX_PARTS)
     lows = workspace.take((splits, tokens, ranks), torch.float32)

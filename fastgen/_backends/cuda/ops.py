@@ -112,8 +112,9 @@ class CudaBackend(ReferenceBackend):
             return super().linear(out, x, weight, addend)
         if isinstance(data, Packed):
             x = x if data.order is None else rowwise.reorder(x, data.order)
-            if len(x) <= quantized.FUSED_TOKENS:
-                card, workspace = self.card, self._workspace
+            card, workspace = self.card, self._workspace
+            fast = card.has_tensor_cores(x.dtype)
+            if len(x) <= (quantized.FUSED_TOKENS if fast else quantized.SLOW_FUSED_TOKENS):
                 return quantized.multiply(out, x, data, self._levels, addend, card, workspace)
         product = self._workspace.take((len(x), weight.rows), x.dtype) if weight.gated else out
         if isinstance(data, Tensor):

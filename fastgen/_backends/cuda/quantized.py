@@ -14,7 +14,8 @@ from fastgen._backends.cuda.card import Card, Workspace
 from fastgen._quantized import packed
 from fastgen._quantized.packed import GROUP, Packed
 
-FUSED_TOKENS = 256  # the most that go through `multiply`
+# The most tokens that go through `multiply`, with tensor cores and without.
+FUSED_TOKENS, SLOW_FUSED_TOKENS = 256, 16
 WIDENED_ELEMENTS = 1 << 24
 ZERO_STEPS = tl.constexpr(packed.ZERO_STEPS)
 
@@ -29,7 +30,7 @@ def multiply(
     kernel adds the parts in a fixed order.
     """
     (tokens, cols), rows = x.shape, len(weight)
-    if x.dtype == torch.float32:  # it gets no tensor cores, and larger tiles would spill
+    if not card.has_tensor_cores(x.dtype):
         tile, height, step, stages = 16, 32, 64, 1
     else:
         tile, height = min(max(triton.next_power_of_2(tokens), 16), 64), 64

@@ -95,7 +95,7 @@ def test_larger_blocks(written, damaged, model, size):
 
 
 def their_perplexity(folder, windows):
-    model = transformers.LlamaForCausalLM.from_pretrained(folder, device_map="cpu")
+    model = transformers.LlamaForCausalLM.from_pretrained(folder, device_map="cpu", dtype="float32")
     scores = [s for ids in windows for s in picked(oracle(model, ids[:-1]), ids[1:])]
     return math.exp(-sum(scores) / len(scores))
 

@@ -3,7 +3,7 @@
 import atexit
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 import torch
@@ -72,12 +72,28 @@ def _join(device: torch.device, world_size: int | None = None) -> None:
     if one_host or os.environ.get("MASTER_ADDR") in ("localhost", "127.0.0.1", "::1"):
         # Left alone, gloo listens on whatever address the host's name resolves to.
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    with _meeting("check torchrun's flags"):
+        dist.init_process_group(_transport(device))
+
+
+def _join_at(store: Callable[[], "dist.Store"], device: torch.device, rank: int, size: int) -> None:
+    """Joins without torchrun."""
+    with _meeting("let the nodes reach each other on every port"):
+        dist.init_process_group(_transport(device), store=store(), rank=rank, world_size=size)
+
+
+def _transport(device: torch.device) -> str:
+    return "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+
+
+@contextmanager
+def _meeting(remedy: str) -> Iterator[None]:
     try:
         with _new_threads_wait_their_turn():
-            dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+            yield
     except (RuntimeError, ValueError) as error:
         cause = str(error).partition("\n")[0]
-        raise RankError(f"the ranks could not meet ({cause}): check torchrun's flags") from error
+        raise RankError(f"the ranks could not meet ({cause}): {remedy}") from error
     atexit.register(_leave)
 
 

@@ -57,6 +57,14 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_cluster_flags(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
+    group = parser.add_argument_group("cluster")
+    add = group.add_argument
+    add("--ray", metavar="ADDRESS", help="run on the Ray cluster at HOST:PORT; local starts one")
+    add("--ranks", type=int, metavar="R", help="with --ray, split the model R ways (default: 1)")
+    return group
+
+
 def add_sampling_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("sampling", argument_default=argparse.SUPPRESS).add_argument
 

@@ -5,18 +5,23 @@ import contextlib
 import io
 import json
 import math
+import operator
 import sys
-from dataclasses import asdict
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fastgen._bench import files
 from fastgen._cli import flags
+from fastgen._cli.answerer import Answerer
+from fastgen._cluster import connection
+from fastgen._cluster.recipe import Recipe
 from fastgen.errors import ConfigError, RequestError
 from fastgen.results import Completion
 
 if TYPE_CHECKING:
-    from fastgen._text.prompts import Prompt
     from fastgen.generate import FastGen
 
 PROMPTS = (
@@ -49,20 +54,58 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--profile", type=Path, metavar="DIR", help="write a trace, and a table of time per op")
     flags.add_sampling_flags(parser)
     flags.add_engine_flags(parser)
+    flags.add_cluster_flags(parser)
 
 
 def run(given: argparse.Namespace) -> int:
+    connection.check(given.ray, given.ranks)
     _refuse_conflicts(given)
     flags.require_adapter_choice(given)
     if given.profile:
         files.make_folder("--profile", given.profile)
+    args, settings = flags.gen_args(given), flags.engine_settings(given)
+    if given.ray is not None:
+        from fastgen._cluster.start import start
+
+        host = partial(Answerer, given=given)
+        (replica,) = start(given.ray, Recipe(given.model, args, host, settings, given.ranks or 1))
+        with replica:
+            return _talk(_Session(replica.hosted, given))
     from fastgen.generate import FastGen
 
-    gen = FastGen.build(given.model, flags.gen_args(given), **flags.engine_settings(given))
-    with gen, _profiled(gen, given.profile):
-        if given.interactive:
-            return _converse(gen, given)
-        _answer(gen, given, given.prompt or list(PROMPTS), [])
+    with FastGen.build(given.model, args, **settings) as gen, _profiled(gen, given.profile):
+        ranks = gen._ranks
+        answerer = Answerer(gen, given)
+        return _talk(_Session(answerer, given, ranks.rank, ranks.size, ranks.read_on_first))
+
+
+@dataclass(frozen=True)
+class _Session:
+    """The rank is this process's. With Ray it is alone, and `answerer` is far away."""
+
+    answerer: Answerer
+    given: argparse.Namespace
+    rank: int = 0
+    ranks: int = 1
+    read: Callable[[Callable[[], str | None]], str | None] = operator.call
+
+    @property
+    def samples(self) -> int:
+        return getattr(self.given, "n", 1)
+
+    def say(self, text: str, end: str = "\n", error: bool = False) -> None:
+        if self.rank == 0:
+            print(text, end=end, flush=True, file=sys.stderr if error else sys.stdout)
+
+    def say_stats(self) -> None:
+        for phase in self.answerer.stats().phases:
+            self.say(phase.show(), error=self.given.json)
+
+
+def _talk(session: _Session) -> int:
+    if session.given.interactive:
+        return _converse(session)
+    _answer(session, session.given.prompt or list(PROMPTS), [])
     return 0
 
 
@@ -96,90 +139,78 @@ def _refuse_conflicts(given: argparse.Namespace) -> None:
         ),
         (given.suffix_first and not infilling, "--suffix-first needs a suffix: add --suffix"),
         ("logprobs" in given and not given.json, "--logprobs are printed as JSON: add --json"),
+        (given.profile and given.ray, "--profile traces this process: drop it or --ray"),
     ):
         if conflict:
             raise ConfigError(message)
 
 
-def _encode(gen: "FastGen", given: argparse.Namespace, text: str, past: list[Any]) -> "Prompt":
-    if given.suffix is not None:
-        return gen._prompter.infill(text, given.suffix, given.suffix_first)
-    if given.no_instruction_tags:
-        return gen._prompter.raw(text)
-    system = [] if given.system is None else [{"role": "system", "content": given.system}]
-    return gen._prompter.chat([*system, *past, {"role": "user", "content": text}])
-
-
-def _answer(gen: "FastGen", given: argparse.Namespace, texts: list[str], past: list[Any]) -> str:
+def _answer(session: _Session, texts: list[str], past: list[Any]) -> str:
     """Prints whole answers, and returns the last."""
-    completions = gen._complete(texts, lambda text: _encode(gen, given, text, past), None)
+    completions = session.answerer.complete(texts, past)
     for index, completion in enumerate(completions):
-        if given.json:
-            _say(gen, _json(completion))
+        if session.given.json:
+            session.say(_json(completion))
         else:
-            _say(gen, f"> {texts[index // gen.gen_args.n]}\n{completion.text}\n{RULE}")
-    _say_stats(gen, given)
+            session.say(f"> {texts[index // session.samples]}\n{completion.text}\n{RULE}")
+    session.say_stats()
     return completions[-1].text
 
 
-def _stream(gen: "FastGen", given: argparse.Namespace, text: str, past: list[Any]) -> str:
+def _stream(session: _Session, text: str, past: list[Any]) -> str:
     """Prints an answer as it comes, and returns as much as there was."""
-    answer = ""
-    pieces = gen._stream(_encode(gen, given, text, past), None)
-    with _stoppable(gen), contextlib.closing(pieces):
-        for piece in pieces:
-            answer += piece.text
-            _say(gen, piece.text, end="")
-    _say(gen, f"\n{RULE}")
-    _say_stats(gen, given)
+    answer, answerer = "", session.answerer
+    answerer.begin(text, past)
+    with _stoppable(session):
+        try:
+            while (piece := answerer.more()) is not None:
+                answer += piece
+                session.say(piece, end="")
+        finally:
+            answerer.end()
+    session.say(f"\n{RULE}")
+    session.say_stats()
     return answer
 
 
-def _converse(gen: "FastGen", given: argparse.Namespace) -> int:
+def _converse(session: _Session) -> int:
     past: list[Any] = []
-    status = 0
+    status, given = 0, session.given
     if isinstance(sys.stdin, io.TextIOWrapper):  # a line in another encoding spoils only itself
         sys.stdin.reconfigure(errors="surrogateescape")
-    respond = _answer_one if given.json or gen.gen_args.n > 1 else _stream
-    while (text := gen._ranks.read_on_first(lambda: _ask(given))) is not None:
+    respond = _answer_one if given.json or session.samples > 1 else _stream
+    while (text := session.read(lambda: _ask(given))) is not None:
         if not text.strip():
             continue
         try:
-            kept = _recent(gen, given, text, past)
-            answer = respond(gen, given, text, kept)
+            kept = session.answerer.recent(text, past)
+            answer = respond(session, text, kept)
         except RequestError as error:
-            _say(gen, f"fastgen: {error}", error=True)
+            session.say(f"fastgen: {error}", error=True)
             if not sys.stdin.isatty():  # a script must hear that a line went unanswered
                 status = 2
             continue
         if len(kept) < len(past):
             notice = f"the context is full, so the history lost {len(past) - len(kept)} messages"
-            _say(gen, f"fastgen: {notice}", error=True)
+            session.say(f"fastgen: {notice}", error=True)
         past = kept
         if given.history and answer.strip():
             past += [{"role": "user", "content": text}, {"role": "assistant", "content": answer}]
     return status
 
 
-def _recent(gen: "FastGen", given: argparse.Namespace, text: str, past: list[Any]) -> list[Any]:
-    """The latest turns that leave room for `text` and for an answer."""
-    room = gen.max_seq_len - min(gen.gen_args.gen_length, gen.max_seq_len // 4)
-    while past and len(_encode(gen, given, text, past).ids) > room:
-        past = past[2:]
-    return past
-
-
-def _answer_one(gen: "FastGen", given: argparse.Namespace, text: str, past: list[Any]) -> str:
-    with _stoppable(gen):
-        return _answer(gen, given, [text], past)
+def _answer_one(session: _Session, text: str, past: list[Any]) -> str:
+    if session.given.ray is not None:  # a call to a cluster cannot be taken back
+        return _answer(session, [text], past)
+    with _stoppable(session):
+        return _answer(session, [text], past)
     return ""
 
 
-def _stoppable(gen: "FastGen") -> contextlib.AbstractContextManager[None]:
+def _stoppable(session: _Session) -> contextlib.AbstractContextManager[None]:
     """Ctrl-C stops only the reply. torchrun, though, ends every rank on it."""
-    return (
-        contextlib.suppress(KeyboardInterrupt) if gen._ranks.size == 1 else contextlib.nullcontext()
-    )
+    alone = session.ranks == 1
+    return contextlib.suppress(KeyboardInterrupt) if alone else contextlib.nullcontext()
 
 
 def _ask(given: argparse.Namespace) -> str | None:
@@ -210,13 +241,3 @@ def _json(completion: Completion) -> str:
         return None if isinstance(value, float) and not math.isfinite(value) else value
 
     return json.dumps(finite(asdict(completion)))
-
-
-def _say(gen: "FastGen", text: str, end: str = "\n", error: bool = False) -> None:
-    if gen._ranks.rank == 0:
-        print(text, end=end, flush=True, file=sys.stderr if error else sys.stdout)
-
-
-def _say_stats(gen: "FastGen", given: argparse.Namespace) -> None:
-    for phase in gen.stats.phases:
-        _say(gen, phase.show(), error=given.json)

@@ -1,5 +1,6 @@
 """One sequence, from its submission to its end."""
 
+import sys
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, Protocol
 
@@ -37,6 +38,7 @@ class Request:
     salt: bytes | None = b""  # only equal salts share pages, and None shares with nobody
     adapter: "Adapter | None" = None
     seat: int = 0  # the adapter's, which the engine gives it
+    horizon: int = sys.maxsize  # it pauses with this many tokens computed, and keeps its pages
 
     delivered: int = 0
     logprobs: list[float] = field(default_factory=list)
@@ -58,7 +60,9 @@ class Request:
     @property
     def feedable(self) -> int:
         """How far it can be computed now. The last token is never fed."""
-        return self.limit - 1 if self.scoring else min(self.cursor + 1, self.limit - 1)
+        if self.scoring:
+            return self.limit - 1
+        return min(self.cursor + 1, self.limit - 1, self.horizon)
 
     @property
     def in_flight(self) -> int:

@@ -1,0 +1,1 @@
+"""Models that run on a Ray cluster. Ray places the ranks, carries calls and notices deaths."""

@@ -1,0 +1,27 @@
+"""The way in. It imports Ray only after connecting has set its environment."""
+
+from contextlib import ExitStack
+from typing import TYPE_CHECKING
+
+from fastgen._cluster import connection
+from fastgen._cluster.recipe import Recipe
+
+if TYPE_CHECKING:
+    from fastgen._cluster.replica import Replica
+
+
+def start(address: str, recipe: Recipe, count: int = 1) -> list["Replica"]:
+    """`count` replicas, which load at the same time. If one fails to, none is left."""
+    connection.check(address, recipe.ranks)
+    recipe, ranks = recipe.checked(), count * recipe.ranks
+    connection.connect(address, ranks * (recipe.settings.get("threads") or 1))
+    from fastgen._cluster import placement
+    from fastgen._cluster.replica import Replica
+
+    bundle = placement.share(recipe.settings, ranks)
+    with ExitStack() as failure:
+        replicas = [failure.enter_context(Replica(bundle, recipe.ranks)) for _ in range(count)]
+        for loading in [replica.load(recipe) for replica in replicas]:
+            loading.result()
+        failure.pop_all()
+    return replicas

@@ -1,0 +1,179 @@
+"""Prefill, insert and generate, for those who write their own scheduler. See docs/slots.md."""
+
+import inspect
+import os
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from itertools import count
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastgen import _checks
+from fastgen._cluster import connection
+from fastgen._cluster.recipe import Recipe
+from fastgen._cluster.start import start
+from fastgen._slots import Table
+from fastgen.config import GenArgs
+from fastgen.errors import ConfigError, RequestError
+
+__all__ = ["DecodeState", "Prefix", "ResultTokens", "SlotEngine"]
+
+
+class Prefix:
+    """A handle to a computed prompt, which lasts until it is inserted, dropped or collected."""
+
+
+class DecodeState:
+    """A handle to the slots. What they hold stays with the model."""
+
+
+@dataclass(frozen=True, eq=False)
+class ResultTokens:
+    """`tokens` and `valid` are [slots, 1]. `lengths` [slots] counts each slot's new tokens."""
+
+    tokens: NDArray[np.int64]
+    valid: NDArray[np.bool_]
+    lengths: NDArray[np.int64]
+
+    def get_result_at_slot(self, slot: int) -> "ResultTokens":
+        row = [_checks.integer("slot", slot, 0, len(self.lengths) - 1)]
+        return ResultTokens(self.tokens[row], self.valid[row], self.lengths[row])
+
+
+class SlotEngine:
+    """A loaded model with numbered slots, for one thread at a time. Make one with `build`.
+
+    Attributes:
+        slots: How many there are.
+        max_seq_len: The most tokens that a prompt and its output may have together.
+        eos_ids: The tokens that end an answer. The engine goes on past them.
+    """
+
+    def __init__(self, table: Table, slots: int, close: Callable[[], None]) -> None:
+        self.slots = slots
+        self.max_seq_len, self.eos_ids = table.describe()
+        self._open_table: Table | None = table
+        self._close, self._numbers = close, count()
+        self._state: DecodeState | None = None
+        self._names = weakref.WeakKeyDictionary[Prefix, tuple[int, weakref.finalize]]()
+        self._dropped: deque[int] = deque()  # the collector must not call the engine itself
+
+    @classmethod
+    def build(
+        cls,
+        ckpt_dir: str | os.PathLike[str],
+        gen_args: GenArgs | None = None,
+        *,
+        slots: int = 8,
+        max_prefixes: int | None = None,
+        ray: str | None = None,
+        ranks: int | None = None,
+        **settings: Any,
+    ) -> Self:
+        """Loads a model here, or on the cluster at `ray`. `settings` go to `FastGen.build`."""
+        from fastgen.generate import FastGen
+
+        connection.check(ray, ranks)
+        slots = _checks.integer("slots", slots, 1, 2048, ConfigError)
+        waiting = slots if max_prefixes is None else max_prefixes
+        seats = slots + _checks.integer("max_prefixes", waiting, 1, 2048, ConfigError)
+        known = inspect.signature(FastGen.build).parameters.keys() - {"max_batch", "speculate"}
+        if unknown := sorted(settings.keys() - known):
+            raise ConfigError(f"slots have no setting {unknown[0]!r}: see docs/slots.md")
+        settings["max_batch"] = seats
+        if ray is None:
+            gen = FastGen.build(ckpt_dir, gen_args, **settings)
+            return cls(Table(gen, slots), slots, gen.close)
+        host = partial(Table, slots=slots)
+        (replica,) = start(ray, Recipe(ckpt_dir, gen_args, host, settings, ranks or 1))
+        return cls(replica.hosted, slots, replica.close)
+
+    def init_decode_state(self) -> DecodeState:
+        """Empties every slot. An earlier state is then stale."""
+        self._table().free(list(range(self.slots)))
+        self._state = DecodeState()
+        return self._state
+
+    def prefill(
+        self,
+        padded_tokens: Iterable[int],
+        true_length: int | None = None,
+        args: GenArgs | None = None,
+    ) -> Prefix:
+        """Computes the first `true_length` tokens, and chooses the next. No slot advances."""
+        ids = _checks.items("padded_tokens", padded_tokens, "a list of token ids")
+        if true_length is not None:
+            ids = ids[: _checks.integer("true_length", true_length, 0, len(ids))]
+        table, prefix, name = self._table(), Prefix(), next(self._numbers)
+        try:
+            table.prefill(name, ids, args)
+        except BaseException:
+            self._dropped.append(name)
+            raise
+        self._names[prefix] = name, weakref.finalize(prefix, self._dropped.append, name)
+        return prefix
+
+    def insert(self, prefix: Prefix, state: DecodeState, slot: int) -> DecodeState:
+        """Moves a prefix into an empty slot, without copying it."""
+        self._table_of(state).insert(self._name(prefix), self._slot(slot))
+        self._names.pop(prefix)[1].detach()
+        return state
+
+    def generate(self, state: DecodeState) -> tuple[DecodeState, ResultTokens]:
+        """One step, with one token for each live slot. A slot's first is what prefill chose."""
+        rows = np.array(self._table_of(state).generate(), dtype=np.int64)
+        return state, ResultTokens(rows[:, :1], rows[:, 1:2].astype(bool), rows[:, 2])
+
+    def free_resource(self, slot: int) -> None:
+        """Empties a slot, unless it is empty."""
+        self._table().free([self._slot(slot)])
+
+    def drop(self, prefix: Prefix) -> None:
+        """Frees a prefix that will not be inserted."""
+        self._table().drop([self._name(prefix)])
+        self._names.pop(prefix)[1].detach()
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of a text, with BOS and with no chat format."""
+        return self._table().encode(text)
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return self._table().decode(_checks.items("ids", ids, "a list of token ids"))
+
+    def close(self) -> None:
+        """Frees the model, and on a cluster its actors."""
+        self._open_table = None
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _table(self) -> Table:
+        if self._open_table is None:
+            raise ConfigError("this engine is closed: build another")
+        if self._dropped:
+            self._open_table.drop([self._dropped.popleft() for _ in range(len(self._dropped))])
+        return self._open_table
+
+    def _table_of(self, state: DecodeState) -> Table:
+        if state is None or state is not self._state:
+            raise RequestError("this state is stale: use the latest from init_decode_state")
+        return self._table()
+
+    def _name(self, prefix: Prefix) -> int:
+        if prefix not in self._names:
+            raise RequestError(
+                "this prefix was inserted or dropped, or is another engine's: prefill again"
+            )
+        return self._names[prefix][0]
+
+    def _slot(self, slot: int) -> int:
+        return _checks.integer("slot", slot, 0, self.slots - 1)

@@ -1,0 +1,37 @@
+import contextlib
+import secrets
+import shutil
+
+import pytest
+
+from fastgen._cluster import connection
+from tests.cli import letters
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    return letters.build(tmp_path_factory.mktemp("letters"))
+
+
+@pytest.fixture(scope="session")
+def address(folder, tmp_path_factory):
+    """Of a Ray with two nodes of one CPU each. Only the first has a model at ./on-one-node."""
+    ray = pytest.importorskip("ray")
+    from ray.cluster_utils import Cluster
+
+    homes = [tmp_path_factory.mktemp("node") for _ in range(2)]
+    shutil.copytree(folder, homes[0] / "on-one-node")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))  # else Ray saves one under ~
+        # torch's TCPStore asks DNS for its peer's name, even on loopback.
+        patch.setenv("RES_OPTIONS", "attempts:0")
+        cluster = Cluster()
+        try:
+            for home in homes:
+                with connection.kept_local(), contextlib.chdir(home):
+                    cluster.add_node(num_cpus=1, **connection.LOCAL_NODE)
+            connection.connect(cluster.address)
+            yield cluster.address
+        finally:
+            ray.shutdown()
+            cluster.shutdown()

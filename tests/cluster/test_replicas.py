@@ -1,0 +1,170 @@
+"""On a real Ray. Each rank imports torch, so a test does all it can with one replica."""
+
+import io
+import json
+import os
+import signal
+import sys
+import time
+from ipaddress import ip_address
+
+import pexpect
+import psutil
+import pytest
+
+import fastgen
+from fastgen import CheckpointError, ConfigError, GenArgs, RankError, RequestError
+from fastgen._cli.main import main
+from fastgen._cluster.recipe import Recipe
+from fastgen._cluster.start import start
+from fastgen.slots import SlotEngine
+from tests.cli.letters import user
+from tests.conftest import DATA, ROOT
+from tests.engine.helpers import build
+from tests.slots import traffic
+
+ray = pytest.importorskip("ray")
+pytestmark = pytest.mark.slow
+GREEDY = GenArgs(200, temperature=0)
+
+
+def replica_of(address, model, ranks=2, **settings):
+    return start(address, Recipe(model, GREEDY, lambda gen: gen, settings, ranks))[0]
+
+
+def on_ranks(replica, action):
+    return ray.get([actor.__ray_call__.remote(action) for actor in replica._actors])
+
+
+def until(condition):
+    while not condition():
+        time.sleep(0.1)
+
+
+def alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def assert_on_loopback(processes):
+    sockets = [s for p in processes if alive(p) for s in p.net_connections()]
+    hosts = {ip_address(end.ip) for s in sockets for end in (s.laddr, s.raddr) if end}
+    assert hosts and all((getattr(h, "ipv4_mapped", None) or h).is_loopback for h in hosts)
+    assert not any("dashboard.py" in " ".join(p.cmdline()) for p in processes if alive(p))
+
+
+@pytest.fixture(autouse=True)
+def everything_comes_back(address):
+    yield
+    until(lambda: ray.available_resources().get("CPU") == 2)
+
+
+def test_two_ranks_on_two_nodes_until_one_dies(address, folder, monkeypatch):
+    from fastgen._cluster import placement
+
+    if (stories := DATA / "stories260K").is_dir():
+        folder, golden = (
+            stories / "one-shard",
+            json.loads((stories / "greedy-200.json").read_text()),
+        )
+    else:
+        with build(folder, GREEDY) as gen:
+            golden = [1, *gen.generate([[1]])[0].token_ids]
+    with replica_of(address, folder, dtype="float32") as replica:
+        assert len({place.node for place in replica._places}) == 2
+        assert on_ranks(replica, lambda rank: rank._hosted._ranks.on_host) == [1, 1]
+        with pytest.raises(RequestError, match=r"^a token id"):
+            replica.call("generate", [[-1]])
+        futures = [replica.submit("generate_all", [golden[:n]]) for n in (1, 2)]
+        assert futures[0].result()[1] == [golden[1:]]
+        assert futures[1].result()[1][0][:199] == golden[2:]
+        assert_on_loopback(psutil.Process().children(recursive=True))
+
+        monkeypatch.setattr(placement, "PLACE_SECONDS", 1)
+        with pytest.raises(ConfigError, match=r"no room for 1 x \(1 CPU\) within 1 s"):
+            replica_of(address, folder, 1)
+
+        first, second = map(psutil.Process, on_ranks(replica, lambda _: os.getpid()))
+        second.suspend()  # so that the call is still under way when it dies
+        future = replica.submit("generate", [[1]])
+        second.kill()
+        for call in (future.result, lambda: replica.call("generate", [[1]])):
+            with pytest.raises(RankError, match=r"rank 1 \(node 127.0.0.1\) died"):
+                call()
+        until(lambda: not alive(first))
+
+
+def test_slots(address, folder):
+    with build(folder) as gen, SlotEngine.build(folder, slots=3, ray=address, ranks=2) as engine:
+        assert traffic.staggered(engine) == traffic.solo(gen)
+        state = engine.insert(engine.prefill(engine.encode("hi")), engine.init_decode_state(), 0)
+        with pytest.raises(RequestError, match=r"^slot 0 is busy"):
+            engine.insert(engine.prefill([5]), state, 0)
+        assert engine.generate(state)[1].lengths.tolist() == [1, 0, 0]
+
+
+def test_the_command_prints_what_one_process_prints(address, folder, capsys, monkeypatch):
+    def run(*flags):
+        typed = b"hi\n" + b"x" * 300 + b"\nagain\n"
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(typed)))
+        command = ["generate", str(folder), "-i", "--history", "--max-tokens=9", "--seed=1"]
+        assert main([*command, *flags]) == 2  # for the line that is too long
+        out, err = capsys.readouterr()
+        return [line.partition(" - ")[0] for line in out.splitlines()], err.splitlines()
+
+    (out, err), (far_out, far_err) = run(), run("--ray", address)
+    assert far_out == out and out.count("[total] generated tokens: 9") == 2
+    assert far_err[1:] == err[1:] and "parameters in float32" in far_err[0]
+
+
+def test_a_checkpoint_on_one_node_alone(address):
+    with pytest.raises(CheckpointError, match=r"on rank \d \(node .*\), there is no folder"):
+        replica_of(address, "./on-one-node")
+
+
+@pytest.mark.parametrize("more", [{"ranks": 3}, {"threads": 2, "ranks": 1}, {"device": "cuda"}])
+def test_too_few_resources(address, folder, more):
+    with pytest.raises(ConfigError, match="has 2 CPUs and 0 GPUs on 2 nodes, too few"):
+        replica_of(address, folder, **more)
+
+
+def test_nodes_without_this_fastgen(address, folder, monkeypatch):
+    from fastgen._cluster import placement
+
+    installed = fastgen.__version__
+    monkeypatch.setattr(fastgen, "__version__", "9.9")
+    with pytest.raises(ConfigError, match=f"has fastgen {installed}: install fastgen 9.9"):
+        replica_of(address, folder)
+    monkeypatch.setattr(placement, "PACKAGE", "fastgen_under_another_name")
+    with pytest.raises(ConfigError, match="has no fastgen"):
+        replica_of(address, folder)
+
+
+def test_a_second_cluster_is_refused(address, folder):
+    with pytest.raises(ConfigError, match="has joined the Ray at"):
+        replica_of("local", folder)
+
+
+def test_a_local_cluster_is_quiet_and_ends_with_ctrl_c(folder):
+    flags = ["--ray=local", "--ranks=2", "-i", "--json", "--max-tokens=9", "--temperature=0"]
+    clean = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
+    command = ["-m", "fastgen", "generate", str(folder), *flags]
+    with pexpect.spawn(
+        sys.executable, command, 500, cwd=ROOT, env=clean, encoding="utf-8"
+    ) as child:
+        child.expect("enter prompt: ")
+        (summary,) = child.before.strip().splitlines()[:1]
+        assert "2 ranks" in summary and child.before.count("\n") == 1
+        child.sendline("hi")
+        child.expect(r"(\{.*\})\r\n")
+        with build(folder) as gen:
+            (expected,) = gen.chat([[user("hi")]], GenArgs(9, temperature=0))
+        assert json.loads(child.match[1])["token_ids"] == expected.token_ids
+        child.expect("enter prompt: ")
+        assert_on_loopback(started := psutil.Process(child.pid).children(recursive=True))
+        child.kill(signal.SIGINT)
+        child.expect(pexpect.EOF)
+        assert "Traceback" not in child.before and child.wait() == 130
+    until(lambda: not any(map(alive, started)))

@@ -1,5 +1,6 @@
 """The layout that every quantized checkpoint is read into, and that defines the values."""
 
+import functools
 from dataclasses import dataclass, replace
 
 import torch
@@ -73,7 +74,7 @@ class Packed:
         codes = self.codes if self.scheme == "int8" else split_nibbles(self.codes)
         codes = codes.unflatten(1, (-1, GROUP[self.scheme]))
         if self.scheme == "nf4":
-            levels = self.scales.new_tensor(NF4_LEVELS)[codes.int()]
+            levels = _nf4_levels(self.scales.device)[codes.int()]
         else:
             levels = codes.float()
         if self.zeros is not None:
@@ -84,6 +85,12 @@ class Packed:
         spread = values.new_zeros(len(self), self.cols + 1)  # padding lands in the last column
         spread[:, self.order] = values
         return spread[:, :-1]
+
+
+@functools.cache
+def _nf4_levels(device: torch.device) -> Tensor:
+    """Kept, since a copy from the host cannot be captured in a graph."""
+    return torch.tensor(NF4_LEVELS, dtype=torch.float32, device=device)
 
 
 def whole_groups(cols: range, scheme: str) -> range:

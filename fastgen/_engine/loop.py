@@ -55,6 +55,10 @@ class Engine:
         """Has these adapters ready. Any other stays only as long as requests bring it."""
         self._turn(partial(self._seat, adapters, []))
 
+    def step(self, use_graphs: bool) -> None:
+        """One step, if any request is unfinished. `use_graphs` comes from `may_replay`."""
+        self._turn(lambda: self._step(use_graphs) if self._live else None)
+
     def run_until(self, done: Callable[..., object], use_graphs: bool = True) -> None:
         use_graphs = may_replay(self._ops.ranks, use_graphs)
         while not done():

@@ -54,8 +54,7 @@ class LocalWorker:
         self._tasks.extend(tasks)
         if requests := self._top_up(gen):
             engine.submit(requests)
-        if any(r.finish_reason is None for line in self._submitted for r in line.requests):
-            engine._turn(partial(engine._step, self._graphs))
+        engine.step(self._graphs)
         self._collect()
         results, self._results = self._results, []
         live = sum(r.delivered for line in self._submitted for r in line.requests if not r.scoring)

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import psutil
 
-FLAGS = ["--max-tokens=4", "--threads=1"]
+FLAGS = ["--max-tokens=2", "--threads=1"]
 
 
 def measure(model: str, source: Path, rows: int) -> dict[str, float]:
@@ -41,9 +41,9 @@ def measure(model: str, source: Path, rows: int) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("model", nargs="?", help="default: two random layers of width 64")
+    parser.add_argument("model", nargs="?", help="default: one random layer of width 64")
     parser.add_argument("--rows", type=int, default=20_000, help="of the smaller job")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--json", action="store_true", help="print every measurement")
     given = parser.parse_args()
     results: dict[int, dict[str, list[float]]] = {given.rows: {}, 10 * given.rows: {}}
@@ -51,9 +51,9 @@ def main() -> None:
         if given.model is None:
             from tests import tiny
 
-            tiny.build_hf(folder)
+            tiny.build_hf(folder, num_hidden_layers=1)
         for rows in results:
-            lines = (json.dumps({"id": f"q{i}", "prompt": f"{i:06} is"}) for i in range(rows))
+            lines = (json.dumps({"id": f"q{i}", "prompt": f"{i % 1000:03}"}) for i in range(rows))
             Path(folder, f"{rows}.jsonl").write_text("\n".join(lines))
         for rows in [*results] * given.rounds:
             found = measure(given.model or folder, Path(folder, f"{rows}.jsonl"), rows)

@@ -4,6 +4,7 @@ import argparse
 import logging
 import re
 import signal
+from dataclasses import replace
 from typing import Any, NoReturn
 
 from fastgen._cli import flags
@@ -52,6 +53,7 @@ def run(given: argparse.Namespace) -> int:
     from fastgen._jobs import launch
 
     args, engine, reading = flags.gen_args(given), flags.engine_settings(given), _reading(given)
+    args = replace(args, adapter=getattr(given, "adapter", args.adapter))  # "" is a choice too
     if given.dry_run:
         plan = launch.dry_run(launch.make_job(given.model, given.input, args, engine, **reading))
         if plan:

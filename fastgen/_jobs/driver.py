@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from fastgen._jobs.job import Report, Result, Task
 from fastgen._jobs.ledger import ERROR, Ledger
@@ -23,13 +24,14 @@ MOST_UNWRITTEN = 1 << 16  # rows that may wait behind a slow one, at about 200 b
 @dataclass(slots=True)
 class _Unwritten:
     position: int
+    row_digest: bytes
     samples: range
     missing: int = 0
     error: bytes | None = None  # the digest of the line that stands in for the samples
 
 
 class Driver:
-    """`rows` yields None while a pipe is empty. `step` is a worker's."""
+    """`rows` yields None while a pipe is empty. `step` is a worker's. `record` is told of saves."""
 
     def __init__(
         self,
@@ -38,9 +40,11 @@ class Driver:
         ledger: Ledger,
         output: Output,
         progress: Progress,
+        record: Callable[[dict[str, Any]], None],
     ) -> None:
         self._rows, self._step, self._progress = rows, step, progress
-        self._ledger, self._output = ledger, output
+        self._ledger, self._output, self._record = ledger, output, record
+        self._answered = hashlib.sha256()  # of the rows whose answers are in the output
         self._unwritten: deque[_Unwritten] = deque()
         self._running: dict[int, tuple[Row, _Unwritten]] = {}
         self._ended = False
@@ -64,8 +68,7 @@ class Driver:
                 due = time.monotonic() + pause
             elif not (self._running or self._ended or self.rows > rows):
                 time.sleep(IDLE_SECONDS)
-        self._save()
-        self._output.sync(last=True)
+        self._save(last=True)
 
     @property
     def _backed_up(self) -> bool:
@@ -91,7 +94,7 @@ class Driver:
         self.fingerprint.update(row.digest)
         task = row.task
         samples = range(task.samples[0], task.samples[-1] + 1) if task else range(0)
-        self._unwritten.append(entry := _Unwritten(row.position, samples))
+        self._unwritten.append(entry := _Unwritten(row.position, row.digest, samples))
         if task is None:
             self._fail(row, entry)
         else:
@@ -126,7 +129,7 @@ class Driver:
         if self.first_error is None or row.position < self.first_error[0]:
             self.first_error = row.position, f"{row.where}: {row.error}"
 
-    def _save(self) -> None:
+    def _save(self, last: bool = False) -> None:
         ledger, unwritten = self._ledger, self._unwritten
         ledger.commit()
         while unwritten and not unwritten[0].missing:
@@ -134,6 +137,9 @@ class Driver:
             if entry.error is not None:
                 self._output.write(ledger.error_line(entry.position, entry.error))
             else:
+                self._answered.update(entry.row_digest)
                 for line in ledger.lines(entry.position, entry.samples):
                     self._output.write(line)
-        self._output.sync()
+        self._output.sync(last)
+        if seal := self._output.seal():
+            self._record(seal | {"answered": self._answered.hexdigest()[:32]})

@@ -10,7 +10,7 @@ from fastgen._jobs.rows import seed_of
 from fastgen._model_args import ModelArgs
 from fastgen._text.prompts import Prompt, Prompter
 from fastgen.config import GenArgs
-from fastgen.errors import RequestError
+from fastgen.errors import CheckpointError, RequestError
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,10 @@ class Encoder:
 
     def _prompt(self, task: Task) -> Prompt:
         if task.kind == "chat":
-            return self._prompter.chat(task.prompt)
+            try:
+                return self._prompter.chat(task.prompt)
+            except CheckpointError as error:  # a template may fail on one conversation alone
+                raise RequestError(str(error)) from None
         if task.kind == "infill":
             return self._prompter.infill(task.prompt, task.suffix)
         return self._prompter.raw(task.prompt)

@@ -3,13 +3,14 @@
 import hashlib
 import json
 import os
-import re
 import sys
+from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from fastgen import _checks
+from fastgen._checkpoint import hub, huggingface, meta
 from fastgen._jobs.job import Job
 from fastgen._options import Options
 from fastgen._text.load import find_tokenizer
@@ -21,9 +22,9 @@ HARMLESS = {"device", "threads", "max_batch", "kv_cache_tokens", "prefix_cache",
 HARMLESS |= {"weight_budget"}
 _BY_CONTENT = {"tokenizer_path", "lora"}
 _SHAPING = ("prompt_field", "id_field", "template", "chat", "system", "keep", "truncate")
-_TOKENIZER = r"(tokenizer_config|special_tokens_map|added_tokens)\.json|.*\.jinja"
-# By kind and not by name. People also keep logs and results in a model's folder.
-_WEIGHTS = r".*\.(safetensors|bin|pth?)|.*(config|params|index|quant|fastgen).*(?<!manifest)\.json"
+_CONFIGS = ("config.json", "params.json", "generation_config.json", "quantize_config.json")
+_TOKENIZER = ["tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"]
+_TOKENIZER += ["chat_template.jinja"]
 _WHOLE_BYTES, _BLOCK_BYTES, _FEWEST_BLOCKS, _BYTES_PER_BLOCK = 32 << 20, 4096, 512, 16 << 20
 
 
@@ -35,14 +36,14 @@ def of_model(job: Job, folder: Path) -> dict[str, str]:
     )
     tokenizer = places[0] if places[0].is_file() else find_tokenizer(*places)
     try:
-        found = {"tokenizer": _of_file(tokenizer)} | _of_folder(tokenizer.parent, _TOKENIZER)
-        found |= _of_folder(folder, f"{_WEIGHTS}|{_TOKENIZER}")
+        found = _of_folder(folder, [*_weights(folder), *_CONFIGS, *_TOKENIZER])
+        found["tokenizer"] = _of_file(tokenizer)
+        for name, value in _of_folder(tokenizer.parent, _TOKENIZER).items():
+            if found.setdefault(name, value) != value:  # both folders have a file of this name
+                found[f"tokenizer: {name}"] = value
         for name, path in (job.engine.get("lora") or {}).items():
-            if (adapter := Path(path).expanduser()).is_dir():
-                files = _of_folder(adapter, _WEIGHTS)
-                found |= {f"adapter {name}: {file}": value for file, value in files.items()}
-            else:  # a Hugging Face id
-                found[f"adapter {name}"] = str(path)
+            files = _of_folder(hub.locate_adapter(path), [hub.ADAPTER_CONFIG, *hub.ADAPTER_FILES])
+            found |= {f"adapter {name}: {file}": value for file, value in files.items()}
     except OSError as error:
         raise CheckpointError(
             f"{error.filename} cannot be read ({error.strerror}): check its permissions"
@@ -69,9 +70,17 @@ def of_settings(job: Job) -> dict[str, Any]:
     return json.loads(text, parse_constant=str)
 
 
-def _of_folder(folder: Path, pattern: str) -> dict[str, str]:
-    paths = sorted(path for path in folder.iterdir() if re.fullmatch(pattern, path.name))
-    return {p.name: _of_file(p) for p in paths if p.is_file() and not p.name.startswith(".")}
+def _weights(folder: Path) -> list[str]:
+    """The loader's own choice. People also keep logs, optimizers and other copies there."""
+    names = os.listdir(folder)
+    if weights := huggingface.weights_file(names):
+        return [weights, *huggingface.shard_files(folder / weights)]
+    return meta.shard_files(names)
+
+
+def _of_folder(folder: Path, names: Iterable[str]) -> dict[str, str]:
+    paths = (folder / name for name in dict.fromkeys(names))
+    return {path.name: _of_file(path) for path in paths if path.is_file()}
 
 
 def _of_file(path: Path) -> str:

@@ -24,6 +24,7 @@ class Job:
     system: str | None = None
     keep: tuple[str, ...] = ()
     truncate: str | None = None
+    rows_choose_adapter: bool = False  # there are adapters, and no word on which is the default
 
 
 @dataclass(slots=True)

@@ -29,6 +29,9 @@ def make_job(model: Any, input: Any, args: Any, engine: dict[str, Any], **readin
     _checks.path("input", input, "a file, or - for standard input")
     if not isinstance(args := GenArgs() if args is None else args, GenArgs):
         raise RequestError(f"the settings are {_checks.brief(args)}: give a GenArgs")
+    unchosen = args.adapter is None
+    if args.adapter == "":  # the base model
+        args = replace(args, adapter=None)
     valid = _checks.gen_args(args, sys.maxsize)
     args = replace(args, seed=valid.seed or 0, n=valid.n)
     options = {field.name for field in fields(Options)}
@@ -38,6 +41,8 @@ def make_job(model: Any, input: Any, args: Any, engine: dict[str, Any], **readin
         raise ConfigError(f"lora is {_checks.brief(adapters)}: give a dict of names and folders")
     for name, path in adapters.items():
         _checks.adapter(name, path)
+    if args.adapter is not None and args.adapter not in adapters:
+        raise ConfigError(f"no adapter is named {args.adapter!r}: add it with --lora NAME=PATH")
     if (tokenizer := engine.get("tokenizer_path")) is not None:
         _checks.path("tokenizer_path", tokenizer, "a tokenizer's file or folder")
     if "dtype" in engine:
@@ -51,6 +56,7 @@ def make_job(model: Any, input: Any, args: Any, engine: dict[str, Any], **readin
         args=args,
         engine=engine,
         keep=keep,
+        rows_choose_adapter=unchosen and bool(adapters),
         **reading,
     )
     for name, value in [*((n, getattr(job, n)) for n in _TEXTS), *(("keep", k) for k in keep)]:

@@ -7,9 +7,10 @@ keeps only digests, and takes the lines back from the output if the job is run a
 
 import sqlite3
 from collections.abc import Iterable, Iterator
+from contextlib import closing
 from pathlib import Path
 
-from fastgen._jobs.lines import digest
+from fastgen._jobs.lines import digest, sample_of
 from fastgen.errors import ConfigError
 
 APPLICATION, VERSION = 0x66617374, 1
@@ -31,16 +32,16 @@ class Ledger:
 
     def __init__(self, path: Path) -> None:
         self._path, self.last = path, -1  # the last position that earlier runs finished work for
-        self._db = sqlite3.connect(path if path.exists() else ":memory:")
+        self._db = sqlite3.connect(path if path.exists() else "")
         try:
             marks = [self._one(f"PRAGMA {name}") for name in ("application_id", "user_version")]
-            blank = not self._one("PRAGMA page_count")
+            self.absent = not self._one("PRAGMA page_count")
         except sqlite3.DatabaseError as error:
             if error.sqlite_errorcode != sqlite3.SQLITE_NOTADB:
                 raise
-            marks, blank = [], False
-        if blank:
-            self._connect(":memory:")
+            marks, self.absent = [], False
+        if self.absent:
+            self._connect("")  # a nameless file, until `begin`
         elif marks != [APPLICATION, VERSION]:
             self.close()
             raise ConfigError(f"{path} is not from this version of fastgen: move it, or change -o")
@@ -48,6 +49,20 @@ class Ledger:
 
     def knows(self, output: Iterable[bytes]) -> bool:
         return all(key is not None for key, _ in self._matched(output))
+
+    def rebuild(self, output: Iterable[bytes], sealed: int) -> None:
+        """In place of an absent ledger. Lines after the first `sealed` are no finished work."""
+        position = -1
+        for index, line in enumerate(output):
+            first, sample = sample_of(line) if index < sealed else (True, None)
+            position += first
+            self.add(position, ERROR if sample is None else sample, b"", line)
+            self.last = self.last if sample is None else position
+
+    def adopt(self, position: int, row_digest: bytes) -> None:
+        """Completes `rebuild`, since a line does not tell what its row was."""
+        query = "UPDATE lines SET row_digest = ? WHERE position = ?"
+        self._db.execute(query, (row_digest, position))
 
     def begin(self, output: Iterable[bytes] | None) -> None:
         """Takes back the lines of `output`. None forgets everything."""
@@ -62,6 +77,10 @@ class Ledger:
         self._db.executemany(restore, self._matched(output))
         self._db.execute("DELETE FROM lines WHERE line IS NULL AND sample >= 0")
         self.commit()
+        if self.absent:
+            with closing(self._db) as rebuilt:
+                self._db = sqlite3.connect(self._path)
+                rebuilt.backup(self._db)
 
     def finished(self, position: int) -> dict[int, bytes]:
         """For each sample that an earlier run finished, the digest that its row had."""

@@ -42,6 +42,16 @@ def scored(task: Task, token_ids: list[int], logprobs: list[float], prompt_token
     return encode(row | task.kept)
 
 
+def sample_of(line: bytes) -> tuple[bool, int | None]:
+    """Whether a line is the first of its row, and its `Result.sample`. An error has none."""
+    row = json.loads(line)
+    if row.get("error"):
+        return True, None
+    if "response" in row:
+        return True, len(row["response"]["body"]["choices"]) - 1
+    return row["sample"] == 0, row["sample"]
+
+
 def kept_name(name: str) -> str:
     return f"input_{name}" if name in _OWN_FIELDS else name
 

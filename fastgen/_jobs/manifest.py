@@ -22,6 +22,7 @@ class Manifest:
     input: dict[str, Any]
     settings: dict[str, Any]
     samples: int
+    output: dict[str, Any] = field(default_factory=dict)
     complete: bool = False
     runs: list[dict[str, Any]] = field(default_factory=list)
 
@@ -32,6 +33,7 @@ class Manifest:
             if (values.pop("format"), values.pop("version")) == (FORMAT, VERSION):
                 manifest = Manifest(**values)
                 manifest.difference(manifest)  # which fails if a field has the wrong shape
+                manifest.output = dict(manifest.output)
                 manifest.runs = [dict(run) for run in manifest.runs]
                 return manifest
         except FileNotFoundError:

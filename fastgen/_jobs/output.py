@@ -1,9 +1,11 @@
 """The output file, which one job at a time may hold."""
 
 import fcntl
+import hashlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from fastgen._jobs.lines import START
 from fastgen.errors import ConfigError
@@ -29,6 +31,7 @@ class Output:
             raise ConfigError(f"another job is writing {path}: wait for it, or change -o") from None
         self.size = os.fstat(self._file).st_size
         self._offset, self._held, self._unsynced = 0, bytearray(), False
+        self._hash = hashlib.sha256()
 
     def lines(self) -> Iterator[bytes]:
         """Without a last one that a crash has torn. A power cut may leave zeros there."""
@@ -37,12 +40,28 @@ class Output:
                 if line.endswith(b"\n") or not START.startswith(line[: len(START)].rstrip(b"\0")):
                     yield line
 
+    def seal(self) -> dict[str, Any]:
+        """What the file holds after a `sync`. Empty while an earlier run's lines lie beyond."""
+        whole = self._offset == self.size
+        return {"bytes": self.size, "fingerprint": self._hash.hexdigest()[:32]} if whole else {}
+
+    def sealed_lines(self, seal: dict[str, Any]) -> int:
+        """How many lines `seal` vouches for, if the file still begins with them."""
+        size, found = 0, hashlib.sha256()
+        for count, line in enumerate(self.lines(), 1):
+            size += len(line)
+            found.update(line)
+            if size == seal.get("bytes") and found.hexdigest()[:32] == seal.get("fingerprint"):
+                return count
+        return 0
+
     def clear(self) -> None:
         self._cut(0)
         os.fsync(self._file)
         self.is_new = False
 
     def write(self, line: bytes) -> None:
+        self._hash.update(line)
         self._held += line
         if len(self._held) >= _BLOCK:
             self._flush()

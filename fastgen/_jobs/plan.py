@@ -1,5 +1,6 @@
 """What a job would take, found without its weights."""
 
+import math
 from dataclasses import dataclass, field
 from itertools import pairwise
 from os.path import commonprefix
@@ -8,11 +9,13 @@ from pathlib import Path
 import torch
 
 from fastgen import _choose, _host
-from fastgen._checkpoint import open_checkpoint
+from fastgen._checkpoint import Checkpoint, open_checkpoint
 from fastgen._jobs.encoder import Encoder
 from fastgen._jobs.job import Job
 from fastgen._jobs.source import WINDOW_ROWS, Source
-from fastgen._model_args import ModelArgs
+from fastgen._model_args import tensor_shapes
+from fastgen._quantized.packed import BITS
+from fastgen._quantizing import quantized
 from fastgen._text.prompts import Prompter
 from fastgen.errors import RequestError
 
@@ -38,9 +41,8 @@ class Plan:
     def show(self) -> str:
         share = self.shared_tokens / max(1, self.prompt_tokens)
         at_once = self.cache_tokens // max(1, self.longest)
-        verdict = (
-            f"fits {at_once:,} at once" if at_once else "does not fit: raise --kv-cache-tokens"
-        )
+        remedy = "raise --kv-cache-tokens, or save memory with --kv-dtype or --quantize"
+        verdict = f"fits {at_once:,} at once" if at_once else f"does not fit: {remedy}"
         return "\n".join(
             [
                 f"rows: {self.rows:,}",
@@ -49,7 +51,7 @@ class Plan:
                 f"in shared prefixes: {self.shared_tokens:,} ({share:.0%})",
                 f"new tokens: at most {self.new_tokens:,}",
                 f"longest sample: {self.longest:,} tokens, of a context of {self.context:,}",
-                f"cache: about {self.cache_tokens:,} tokens of {self.token_bytes:,} bytes; "
+                f"cache: room for {self.cache_tokens:,} tokens of {self.token_bytes:,} bytes; "
                 f"the longest sample {verdict}",
                 f"bad rows: {self.errors:,}",
                 *(f"  {message}" for message in self.messages),
@@ -59,10 +61,10 @@ class Plan:
 
 def make(job: Job, folder: Path, ranks: int) -> Plan:
     with open_checkpoint(folder) as checkpoint:
-        model, stored = checkpoint.args, checkpoint.dtype
+        model, cache = checkpoint.args, _cache(job, checkpoint, ranks)
         prompter = Prompter(folder, job.engine.get("tokenizer_path"), model, checkpoint.eos_ids)
     encoder, source = Encoder(job, prompter, model), Source(job)
-    plan = Plan(encoder.context, *_cache(job, model, stored, ranks))
+    plan = Plan(encoder.context, *cache)
     window: list[tuple[str, list[int]]] = []
     window_start = 0
     for row in filter(None, source.rows()):
@@ -98,17 +100,21 @@ def _shared(window: list[tuple[str, list[int]]]) -> int:
     return sum(length - length % PAGE_TOKENS for length in lengths)
 
 
-def _cache(job: Job, model: ModelArgs, stored: torch.dtype, ranks: int) -> tuple[int, int]:
+def _cache(job: Job, checkpoint: Checkpoint, ranks: int) -> tuple[int, int]:
     """The bytes of a token, and the tokens that the memory left by the weights would hold."""
-    engine = job.engine
-    name = str(engine.get("dtype", "auto")).removeprefix("torch.")
-    width = (stored if name == "auto" else getattr(torch, name)).itemsize
-    cache_width = 1 if engine.get("kv_dtype") == "int8" else width
-    weight_width = {"int8": 1, "int4": 0.5, "nf4": 0.5}.get(engine.get("quantize") or "", width)
-    token_bytes = 2 * model.n_layers * model.n_kv_heads * model.head_dim * cache_width
+    engine, model, dtype = job.engine, checkpoint.args, job.engine.get("dtype", "auto")
+    width = (checkpoint.dtype if dtype == "auto" else getattr(torch, dtype)).itemsize
+    schemes = quantized(checkpoint, engine.get("quantize")).schemes
+    weights = sum(
+        math.prod(shape) * (BITS[schemes[name]] / 8 if name in schemes else width)
+        for name, shape in tensor_shapes(model).items()
+    )
+    head = model.head_dim + 4 if engine.get("kv_dtype") == "int8" else model.head_dim * width
+    token_bytes = 2 * model.n_layers * model.n_kv_heads * head
     device = _choose.pick_device(engine.get("device"), engine.get("backend", "auto"))
     free = (
         _host.free_memory() if device.type == "cpu" else torch.cuda.mem_get_info(device)[0] * ranks
     )
-    room = max(0, int(free - model.n_params * weight_width)) // token_bytes
-    return token_bytes, min(room, engine.get("kv_cache_tokens") or room)
+    room = max(0, int(free - weights)) // token_bytes
+    usual = room // 2 if device.type == "cpu" else room  # as in Backend.cache_budget
+    return token_bytes, min(room, engine.get("kv_cache_tokens") or usual)

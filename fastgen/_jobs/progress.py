@@ -12,7 +12,7 @@ from fastgen._jobs.source import Source
 from fastgen.errors import FastGenError
 
 log = logging.getLogger("fastgen")
-LOG_SECONDS, COUNT_SECONDS = 30.0, 0.05
+LOG_SECONDS, COUNT_SECONDS = 30.0, 0.25
 
 
 class Progress:

@@ -100,6 +100,11 @@ class Interpreter:
                 if name in settings:
                     raise RequestError(f"{key} repeats another of the row's settings: keep one")
                 settings[name] = _cell(key, value) if textual else _whole(value)
+        if self._job.rows_choose_adapter and "adapter" not in settings:
+            raise RequestError(
+                "the row chooses none of the adapters: give it an `adapter`, "
+                "or pass --adapter NAME, or --adapter '' for the base model"
+            )
         n = _checks.integer("n", settings.pop("n", self._job.args.n), 1, _checks.MAX_SAMPLES)
         extras = {key: given.get(key) for key in self._extras}
         suffix, ending = extras.get("suffix"), extras.get("continuation")

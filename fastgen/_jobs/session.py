@@ -1,6 +1,7 @@
 """One run of a job: whether it may go on from what is on disk, and the record of what it did."""
 
 import errno
+import hashlib
 import logging
 import pickle
 import sqlite3
@@ -8,7 +9,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, suppress
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
 
@@ -16,11 +17,12 @@ from fastgen._jobs import fingerprint
 from fastgen._jobs.driver import Driver
 from fastgen._jobs.job import Job, Report, Task, Worker
 from fastgen._jobs.ledger import Ledger
+from fastgen._jobs.lines import START
 from fastgen._jobs.manifest import Manifest, versions
 from fastgen._jobs.output import Output
 from fastgen._jobs.progress import Progress
 from fastgen._jobs.rows import Row
-from fastgen._jobs.source import Source
+from fastgen._jobs.source import WINDOW_ROWS, Source
 from fastgen.errors import ConfigError
 
 log = logging.getLogger("fastgen")
@@ -33,6 +35,8 @@ def run(job: Job, folder: Path, path: Path, overwrite: bool, worker: Worker) -> 
         with ExitStack() as stack:
             return _Session(job, folder, path, worker, stack).run(overwrite)
     except (OSError, sqlite3.DatabaseError) as error:
+        if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_CORRUPT:
+            raise ConfigError(f"{path}.ledger is damaged: delete it, and run again") from error
         if isinstance(error, OSError):
             cause, full = error.strerror, error.errno in _NO_SPACE
         else:
@@ -60,7 +64,7 @@ class _Session:
     def run(self, overwrite: bool) -> dict[str, Any]:
         manifest, ledger = self._manifest, self._ledger
         rows = self._begin(self._stack.enter_context(closing(self._source.rows())), overwrite)
-        driver = Driver(rows, self._step, ledger, self._output, self._progress)
+        driver = Driver(rows, self._step, ledger, self._output, self._progress, self._saved)
         try:
             driver.run()
         except BaseException:
@@ -84,20 +88,20 @@ class _Session:
     def _begin(self, rows: Iterator[Row | None], overwrite: bool) -> Iterator[Row | None]:
         """Makes every check before the first change to a file."""
         output, ledger, old = self._output, self._ledger, Manifest.read(self._manifest_path)
-        if output.size and not (old and ledger.knows(output.lines())):
+        if output.size and not (old and self._wrote_the_output(old)):
             raise ConfigError(
-                f"{output.path} holds something that the files beside it do not record, "
-                "and is never overwritten: move it, or change -o"
+                f"{output.path} holds something that the .manifest.json and .ledger beside it do "
+                "not record, and is never overwritten: bring those two along, move it, or change -o"
             )
         if old and ledger.last >= 0 and not (overwrite or output.is_new):
             if difference := old.difference(self._manifest):
                 raise self._refusal(difference)
-            rows = self._checked(rows)
-            self._manifest.runs = old.runs
+            rows = self._checked(rows, old)
+            self._manifest.runs, self._manifest.output = old.runs, old.output
             ledger.begin(output.lines())
         else:
             # A missing input or a model that does not load must not cost the old output.
-            if (first := next(filter(None, rows), None)) is None:
+            if (first := next(self._awaited(rows), None)) is None:
                 raise ConfigError(f"{self._manifest.input['name']} has no rows: give another input")
             rows = chain([first], rows)
             self._load()
@@ -107,18 +111,40 @@ class _Session:
         self._manifest.write(self._manifest_path)
         return rows
 
-    def _checked(self, rows: Iterator[Row | None]) -> Iterator[Row | None]:
+    def _wrote_the_output(self, old: Manifest) -> bool:
+        """Without a ledger the manifest tells, though a kill may have left it one save behind."""
+        output = self._output
+        if self._ledger.absent and (sealed := output.sealed_lines(old.output)):
+            later = islice(output.lines(), sealed, None)
+            if all(line.startswith(START) and not old.complete for line in later):
+                self._ledger.rebuild(output.lines(), sealed)
+        return self._ledger.knows(output.lines())
+
+    def _awaited(self, rows: Iterator[Row | None]) -> Iterator[Row]:
+        """Idle steps keep the other ranks from timing out."""
+        for row in rows:
+            if row is None or row.position % WINDOW_ROWS == WINDOW_ROWS - 1:
+                self._worker.step([])
+            if row is not None:
+                yield row
+
+    def _checked(self, rows: Iterator[Row | None], old: Manifest) -> Iterator[Row | None]:
         """The same rows, once the finished ones have proved unchanged. A pipe is read only once."""
         spool = tempfile.TemporaryFile(dir=self._output.path.parent)  # noqa: SIM115
         self._stack.enter_context(spool)
-        for row in filter(None, rows):
-            finished = self._ledger.finished(row.position)
-            if any(digest != row.digest for digest in finished.values()):
+        ledger, answered = self._ledger, hashlib.sha256()
+        for row in self._awaited(rows):
+            if (finished := ledger.finished(row.position)) and ledger.absent:
+                ledger.adopt(row.position, row.digest)
+                answered.update(row.digest)
+            elif any(digest != row.digest for digest in finished.values()):
                 raise self._refusal(f"{row.where} of the input has changed since it was answered")
             if row.task and (most := max(finished, default=0)) > row.task.samples[-1]:
                 raise self._refusal(f"{row.where} has {most + 1} samples, and now asks for fewer")
             pickle.dump(row, spool)
-            if row.position == self._ledger.last:
+            if row.position == ledger.last:
+                if ledger.absent and answered.hexdigest()[:32] != old.output.get("answered"):
+                    raise self._refusal("a row of the input has changed since it was answered")
                 return chain(_unspooled(spool, row.position + 1), rows)
         raise self._refusal("the input has lost rows that were answered")
 
@@ -131,6 +157,11 @@ class _Session:
             self._load()
             self._manifest.write(self._manifest_path)
         return self._worker.step(tasks)
+
+    def _saved(self, seal: dict[str, Any]) -> None:
+        if seal != self._manifest.output:
+            self._manifest.output = seal
+            self._manifest.write(self._manifest_path)
 
     def _load(self) -> None:
         start = time.perf_counter()

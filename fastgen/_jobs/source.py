@@ -74,7 +74,8 @@ class Window:
     def add(self, task: Task) -> None:
         text = task.prompt if isinstance(task.prompt, str) else json.dumps(task.prompt)
         self._tasks.append((text, task))
-        self._characters += len(text) + 32 * len(task.samples)
+        rest = task.suffix, task.continuation, task.kept, task.settings
+        self._characters += len(text) + len(str(rest)) + 32 * len(task.samples)
 
     def grouped(self) -> list[Task]:
         """Each moves up behind the first that starts as it does. The rest keep their order."""

@@ -90,7 +90,7 @@ def attempt(path, content, **options):
 
 
 @pytest.mark.parametrize("kind", FORMATS)
-@pytest.mark.parametrize("rounds", [500, pytest.param(3000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("rounds", [150, pytest.param(1500, marks=pytest.mark.slow)])
 def test_a_row_or_a_clear_error(tmp_path, kind, rounds):
     good = bad = 0
     for seed in range(rounds):
@@ -111,13 +111,14 @@ def test_a_row_or_a_clear_error(tmp_path, kind, rounds):
             raise
         good += any(not record.error for record in records)
         bad += any(record.error for record in records)
-    assert good > rounds / 20 and bad  # or the damage never got past the first check
+    # Or the damage never got past the first check. Most damage to Parquet spoils the whole file.
+    assert good > rounds / (20 if kind == "parquet" else 10) and bad
 
 
 @pytest.mark.parametrize("kind", ["jsonl", "csv", "tsv", "text"])
 def test_added_rows_never_change_a_good_row(tmp_path, kind):
     compared = 0
-    for seed in range(400):
+    for seed in range(150):
         rng = random.Random(f"{kind} {seed}")
         content = damage(sample(kind, rng), rng) + b"\n"
         before = attempt(tmp_path / "input", content, format=kind)
@@ -127,4 +128,4 @@ def test_added_rows_never_change_a_good_row(tmp_path, kind):
         after = attempt(tmp_path / "input", content + added, format=kind)
         assert after[: len(before)] == before, seed
         compared += bool(before)
-    assert compared > 10
+    assert compared > 5

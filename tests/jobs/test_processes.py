@@ -1,5 +1,6 @@
 """Real signals, pipes, limits and ranks."""
 
+import gc
 import json
 import random
 import resource
@@ -10,7 +11,8 @@ import time
 import psutil
 import pytest
 
-from tests.conftest import ROOT
+from fastgen._jobs import driver
+from fastgen._jobs.worker import LocalWorker
 from tests.jobs.desk import prompts
 from tests.ranks.launch import bare_nodes, finish, one_node, run_together, started
 
@@ -103,9 +105,20 @@ def test_two_ranks_read_a_pipe_resume_and_refuse_together(desk):
         assert rank.returncode == 2 and "seed was 0" in rank.stderr
 
 
-def test_memory_does_not_grow_with_the_rows():
-    command = [sys.executable, "-m", "benchmarks.batch", "--rows=4000", "--rounds=1", "--json"]
-    (done,) = run_together(command, cwd=ROOT)
-    assert done.returncode == 0, done.stderr
-    small, large = json.loads(done.stdout).values()
-    assert large["peak MB"][0] < small["peak MB"][0] + 15
+def test_memory_does_not_grow_with_the_rows(desk, monkeypatch):
+    """Counts Python's objects too, which shows a leak far below the noise of the process's size."""
+    monkeypatch.setattr("fastgen._jobs.source.WINDOW_ROWS", 100)
+    monkeypatch.setattr(driver, "LATEST_SAVE", 0)
+    step, sizes = LocalWorker.step, []
+
+    def watched(worker, tasks):
+        if any(task.position in (1000, 9000) for task in tasks):
+            gc.collect()
+            sizes.append((sys.getallocatedblocks(), psutil.Process().memory_info().rss))
+        return step(worker, tasks)
+
+    monkeypatch.setattr(LocalWorker, "step", watched)
+    desk.write({"prompt": str(index)} for index in range(10_000))
+    assert desk.run("--max-tokens=2").status == 0
+    (objects, size), (later_objects, later_size) = sizes
+    assert later_objects - objects < 6000 and later_size - size < 10e6

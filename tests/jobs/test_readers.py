@@ -240,6 +240,8 @@ def test_text_that_spills_into_an_unnamed_column_is_an_error(read):
         ("a\nIt’".encode()[:-1], ["a", None]),
         (b"a\nbc\0\nd\n", ["a", None, "d"]),
         (b"caf\xe9\n" + "café\n".encode() + b"\x8aest\n", ["café", "café", "Šest"]),
+        (b"caf\xe9\n\xc3\xa9 caf\xe9\nth\xe9\n", ["café", None, "thé"]),
+        ("Kraków\nByła zima\n".encode("cp1250"), ["Kraków", None]),
         ("a\nb\ud800\nc\n".encode("utf-16", "surrogatepass"), ["a", None, "c"]),
     ],
 )
@@ -266,7 +268,7 @@ def test_other_code_pages_must_be_named(read, encoding, line):
 def test_windows_1252_is_announced_once(read, caplog, monkeypatch):
     monkeypatch.setattr("logging.Logger.callHandlers", lambda _, r: caplog.handler.handle(r))
     read("a.txt", b"caf\xe9\nth\xe9\n")
-    assert caplog.text.count("Windows-1252") == 1
+    assert caplog.text.count("Windows-1252") == 1 and "'café'" in caplog.text
     assert read("a.txt", b"caf\xe9\n", encoding="utf-8")[0].error
 
 

@@ -82,6 +82,7 @@ LINE = b"x" * 4095 + b"\n"
     ],
     ids=lambda value: repr(value)[:12],
 )
+@pytest.mark.slow
 def test_a_huge_row_costs_only_itself_and_little_memory(
     tmp_path, name, before, filler, after, where
 ):

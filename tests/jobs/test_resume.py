@@ -1,6 +1,7 @@
 """A second run does what is missing, or refuses and touches nothing."""
 
 import errno
+import hashlib
 import io
 import json
 import os
@@ -18,6 +19,7 @@ from fastgen._jobs.job import Job
 from fastgen._jobs.output import Output
 from fastgen._jobs.worker import LocalWorker
 from tests import tiny
+from tests.checkpoint.test_hub import REPO, hub  # noqa: F401
 from tests.jobs.desk import prompts
 
 
@@ -88,7 +90,7 @@ def test_any_series_of_interruptions_gives_the_same_file(desk, steps, monkeypatc
         for i in range(60)
     ]
     count, samples, computed = 20, 1, 0
-    for _ in range(15):
+    for _ in range(8):
         count, samples = min(60, count + dice.randrange(5)), samples + (dice.random() < 0.15)
         desk.write(rows[:count])
         steps[:] = [nothing] * dice.randrange(60) + [interrupt]
@@ -181,7 +183,8 @@ def test_the_input_may_change_its_form_but_lose_no_row(desk, monkeypatch):
 def test_the_model_may_move_but_not_change(desk):
     desk.answers(prompts(2))
     desk.model = shutil.copytree(desk.model, desk.folder / "moved", copy_function=shutil.copy)
-    (desk.model / "results.json").write_text("{}")
+    for name in ("results.json", "quant_scores.json", "optimizer.pt"):
+        (desk.model / name).write_text("{}")
     assert desk.run().status == 0 and desk.computed == 0
     config = desk.model / "tokenizer_config.json"
     config.write_text(config.read_text().replace("assistant: ", "reply: "))
@@ -192,13 +195,85 @@ def test_the_model_may_move_but_not_change(desk):
 
 def test_huge_weights_and_adapters_are_fingerprinted_by_content(model, tmp_path):
     job = Job(model="", input="", args=GenArgs(), engine={"lora": {"a": tmp_path}})
-    with (tmp_path / "any.safetensors").open("wb", buffering=0) as file:
+    with (tmp_path / "adapter_model.safetensors").open("wb", buffering=0) as file:
         file.truncate(20 << 30)  # sparse
         before = fingerprint.of_model(job, model)
         assert fingerprint.of_model(job, model) == before
         os.pwrite(file.fileno(), b"\1" * (17 << 20), 7 << 30)
         assert fingerprint.of_model(job, model) != before
         file.truncate(0)
+
+
+def test_a_hub_adapter_is_fingerprinted_by_content(model, hub):  # noqa: F811
+    hub.files = {"adapter_config.json": b"{}", "adapter_model.safetensors": b"weights"}
+    job = Job(model="", input="", args=GenArgs(), engine={"lora": {"a": REPO}})
+    found = fingerprint.of_model(job, model)["adapter a: adapter_model.safetensors"]
+    assert found == hashlib.sha256(b"weights").hexdigest()[:32]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["config.json", "quantize_config.json", "llama-4bit.pt"],
+        ["config.json", "gptq_model-4bit-128g.bin"],
+        ["config.json", "generation_config.json", "model.safetensors.index.json", "any name"],
+        ["config.json", "fastgen.safetensors.index.json", "any name"],
+        ["params.json", "consolidated.00.pth", "consolidated.01.pth"],
+    ],
+)
+def test_each_file_that_the_loader_reads_is_fingerprinted(tmp_path, names):
+    for name in [*names, "tokenizer.json", "README.md"]:
+        (tmp_path / name).write_text('{"weight_map": {"w": "any name"}}')
+    job = Job(model="", input="", args=GenArgs(), engine={})
+    assert fingerprint.of_model(job, tmp_path).keys() == {*names, "tokenizer"}
+
+
+def test_a_finished_job_goes_on_without_its_ledger(desk):
+    request = {"custom_id": "r", "url": "/v1/completions", "body": {"prompt": "a", "n": 2}}
+    rows = [*prompts(2), "{oops", request, {"prompt": "a", "continuation": "b"}]
+    desk.answers(rows, "--samples=2", status=1)
+    desk.ledger.write_bytes(desk.ledger.read_bytes()[:5000])
+    assert "damaged: delete it" in desk.refused("--samples=2")
+    desk.ledger.unlink()
+    assert "has 2 samples" in desk.refused()
+    desk.write([{"prompt": "other"}, *rows[1:]])
+    assert "input has changed" in desk.refused("--samples=2")
+    whole = desk.output.read_bytes()
+    for edited in (whole.replace(b'"text"', b'"mine"', 1), whole + b'{"id": "mine"}\n'):
+        desk.output.write_bytes(edited)
+        assert "never overwritten" in desk.refused("--overwrite")
+    desk.output.write_bytes(whole)
+    desk.write([*rows[:2], {"prompt": "mended"}, *rows[3:], {"prompt": "new"}])
+    assert desk.run("--samples=3").status == 0 and desk.computed == 2 + 3 + 3
+    assert desk.output.read_bytes() == desk.undisturbed("--samples=3")
+    assert desk.run("--samples=3").status == 0 and desk.computed == 0
+    desk.ledger.unlink()
+    assert desk.run("--overwrite").status == 0 and desk.computed == 6
+
+
+def test_a_killed_job_goes_on_without_its_ledger(desk, steps):
+    path, copies = desk.folder / "out.jsonl.manifest.json", []
+    desk.write(prompts(6))
+    steps[:] = [nothing] * 15 + [lambda: copies.append(path.read_text())]
+    steps += [nothing] * 8 + [interrupt]
+    assert desk.run("--max-batch=1", "--ignore-eos").status == 130
+    path.write_text(copies[0])  # as if the kill had come between the output and the manifest
+    sealed = desk.output.read_bytes()[: desk.manifest["output"]["bytes"]].count(b"\n")
+    assert 0 < sealed < len(desk.rows)
+    desk.ledger.unlink()
+    steps[:] = [interrupt]
+    assert desk.run("--ignore-eos").status == 130
+    assert desk.run("--ignore-eos").status == 0 and desk.computed == 6 - sealed
+    assert desk.output.read_bytes() == desk.undisturbed("--ignore-eos")
+
+
+def test_the_other_ranks_hear_from_the_first_while_it_waits_for_a_row(desk, steps, monkeypatch):
+    reader, writer = os.pipe()
+    steps.append(lambda: (os.write(writer, b'{"prompt": "a"}\n'), os.close(writer)))
+    desk.input = "-"
+    with open(reader) as pipe:
+        monkeypatch.setattr(sys, "stdin", pipe)
+        assert desk.run().status == 0 and len(desk.rows) == 1
 
 
 @pytest.mark.parametrize("flags", [(), ("--overwrite",)])

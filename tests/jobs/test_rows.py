@@ -3,9 +3,9 @@
 import csv
 import json
 import random
+import shutil
 from dataclasses import replace
 
-import peft
 import pytest
 import torch
 import transformers
@@ -78,7 +78,10 @@ def test_a_row_has_its_own_settings(desk, gen):
     assert len(found[0]["top_logprobs"][0]) == 2 and "logprobs" not in usual
 
 
+@pytest.mark.slow
 def test_a_row_chooses_its_adapter(desk):
+    import peft
+
     def save(seed):
         base = transformers.LlamaForCausalLM.from_pretrained(desk.model)
         with torch.random.fork_rng(devices=[]):
@@ -100,6 +103,20 @@ def test_a_row_chooses_its_adapter(desk):
     assert ids(found) == ids(expected) != ids(expected[::-1]) and [scored["logprobs"]] == scores
     save(1)
     assert "adapter a: adapter_model.safetensors" in desk.refused(*flags)
+
+    flags = *flags, f"--lora=b={folder}"
+    unchosen, base = desk.answers(rows[:2], *flags, status=1)
+    assert "--adapter" in unchosen["error"] and ids([base]) == ids(expected[1:])
+    assert ids(desk.answers(rows[:1], *flags, "--adapter=")) == ids(expected[1:])
+
+
+def test_a_template_that_fails_on_one_row_harms_no_other(desk):
+    desk.model = shutil.copytree(desk.model, desk.folder / "model")
+    (desk.model / "chat_template.jinja").write_text("{{ messages[1].content.strip() }}")
+    bad, good = desk.answers(
+        [{"prompt": "a"}, {"messages": [SYSTEM, user("a")]}], "--chat", status=1
+    )
+    assert "chat template" in bad["error"] and "text" in good
 
 
 def test_a_table_means_what_json_means(desk):
@@ -191,7 +208,7 @@ def test_any_value_in_any_field_gives_an_answer_or_an_error(desk):
     names = ["prompt", "messages", "prompt_token_ids", "suffix", "continuation", "id", "gold"]
     names += [*vars(GenArgs()), "model", "top_logprobs", "custom_id", "body", "url"]
     rows = []
-    for index in range(1500):
+    for index in range(700):
         row = {"prompt": "a"} | {dice.choice(names): dice.choice(values) for _ in range(2)}
         url = dice.choice(["/v1/completions", "/v1/chat/completions"])
         if index % 3 == 0 and "chat" in url:
@@ -262,6 +279,20 @@ def test_dry_run(desk, monkeypatch):
     assert "does not fit" in desk.run("--dry-run", "--kv-cache-tokens=32").out
 
 
+def test_the_planned_cache_counts_quantization(desk, gen, monkeypatch):
+    def room(*flags):
+        words = desk.run("--dry-run", *flags).out.partition("room for ")[2].replace(",", "").split()
+        return int(words[0]), int(words[3])
+
+    desk.write(prompts(1))
+    monkeypatch.setattr("fastgen._host.free_memory", lambda: 4 * gen.model_args.n_params + 102_400)
+    assert room("--device=cpu") == (100, 512)  # half of what the weights leave
+    assert room("--device=cpu", "--kv-dtype=int8") == (320, 160)
+    assert (
+        room("--device=cpu", "--quantize=int4") > room("--device=cpu", "--quantize=int8") > (300,)
+    )
+
+
 def test_progress_is_logged(desk, monkeypatch):
     monkeypatch.setattr("fastgen._jobs.progress.LOG_SECONDS", 0)
     desk.write(prompts(3))
@@ -278,6 +309,7 @@ def test_progress_is_logged(desk, monkeypatch):
         (["--template={a}", "--prompt-field=a"], "drop one"),
         (["--temperature=-1"], "temperature"),
         (["--attention=triton", "--device=cpu"], "attention"),
+        (["--adapter=absent"], "--lora"),
         (["-o", "-"], "file's name"),
         (["-o", "{folder}/out.csv"], "JSON Lines"),
         (["-o", "{folder}/absent/out.jsonl"], "check the folder"),

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, cast
 
-from fastgen._jobs.readers.record import MAX_ROW_BYTES, SURROGATE, TOO_LARGE, BadRow
+from fastgen._jobs.readers.record import MAX_ROW_BYTES, SURROGATE, TOO_LARGE, BadRow, shown
 from fastgen._jobs.readers.stream import Source
 from fastgen.errors import ConfigError
 
@@ -152,14 +152,20 @@ class Text:
         western = row.encode(errors="surrogateescape").decode("cp1252", "replace")
         if "\ufffd" in western:
             return None
+        has_utf8 = not SURROGATE.sub("", row).isascii()
+        if (
+            has_utf8
+            or _FOREIGN.search(western)
+            or not (self._is_western or _WESTERN.fullmatch(western))
+        ):
+            self._may_be_western = self._is_western
+            return None
         if not self._is_western:
-            has_utf8 = not SURROGATE.sub("", row).isascii()
-            if has_utf8 or not _WESTERN.fullmatch(western) or _FOREIGN.search(western):
-                self._may_be_western = False
-                return None
             self._is_western = True
+            at = next(index for index, char in enumerate(western) if not char.isascii())
             log.warning(
-                "%s is not UTF-8, and is read as Windows-1252: if that is wrong, pass --encoding",
+                "%s is not UTF-8, and is read as Windows-1252: if %s is wrong, pass --encoding",
                 self._label,
+                shown(western[max(0, at - 20) : at + 40]),
             )
         return western

@@ -1,11 +1,10 @@
 """Prefill, insert and generate, for those who write their own scheduler. See docs/slots.md."""
 
-import inspect
 import os
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import partial
 from itertools import count
 from typing import Any, Self
@@ -17,6 +16,7 @@ from fastgen import _checks
 from fastgen._cluster import connection
 from fastgen._cluster.recipe import Recipe
 from fastgen._cluster.start import start
+from fastgen._options import Options
 from fastgen._slots import Table
 from fastgen.config import GenArgs
 from fastgen.errors import ConfigError, RequestError
@@ -76,17 +76,17 @@ class SlotEngine:
         **settings: Any,
     ) -> Self:
         """Loads a model here, or on the cluster at `ray`. `settings` go to `FastGen.build`."""
-        from fastgen.generate import FastGen
-
         connection.check(ray, ranks)
         slots = _checks.integer("slots", slots, 1, 2048, ConfigError)
         waiting = slots if max_prefixes is None else max_prefixes
         seats = slots + _checks.integer("max_prefixes", waiting, 1, 2048, ConfigError)
-        known = inspect.signature(FastGen.build).parameters.keys() - {"max_batch", "speculate"}
-        if unknown := sorted(settings.keys() - known):
+        known = {"device", "tokenizer_path", "lora", *(field.name for field in fields(Options))}
+        if unknown := sorted(settings.keys() - (known - {"max_batch", "speculate"})):
             raise ConfigError(f"slots have no setting {unknown[0]!r}: see docs/slots.md")
         settings["max_batch"] = seats
         if ray is None:
+            from fastgen.generate import FastGen  # a cluster's driver needs no torch
+
             gen = FastGen.build(ckpt_dir, gen_args, **settings)
             return cls(Table(gen, slots), slots, gen.close)
         host = partial(Table, slots=slots)

@@ -9,7 +9,6 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
-from unittest import mock
 
 from fastgen import _checks, _host
 from fastgen.errors import ConfigError
@@ -45,6 +44,8 @@ def check(address: Any, ranks: Any) -> None:
 
 def connect(address: str, cpus: int = 1) -> None:
     """Joins a cluster. One that `local` starts has at least `cpus`, since ranks may share cores."""
+    from unittest import mock  # it is slow to import
+
     global _started_here
     if address != "local":
         _reach(address)
@@ -92,6 +93,8 @@ def connect(address: str, cpus: int = 1) -> None:
 @contextmanager
 def kept_local() -> Iterator[None]:
     """Nodes that start in here, with `LOCAL_NODE`, listen on loopback and contact nothing else."""
+    from unittest import mock
+
     with (
         mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
         mock.patch.dict(os.environ, LOCAL_ENVIRONMENT),

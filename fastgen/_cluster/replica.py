@@ -83,6 +83,8 @@ class Replica:
             return self._ended
 
     def _send(self, ask: Callable[[Any], Any]) -> Future[Any]:
+        if not ray.is_initialized():  # a call would have Ray start a cluster of its own
+            self._end(RankError("Ray has been shut down: start again"))
         with self._lock:
             if self._ended is not None:
                 failed: Future[Any] = Future()

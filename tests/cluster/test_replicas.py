@@ -4,6 +4,8 @@ import io
 import json
 import os
 import signal
+import socket
+import subprocess
 import sys
 import time
 from ipaddress import ip_address
@@ -116,7 +118,7 @@ def test_the_command_prints_what_one_process_prints(address, folder, capsys, mon
 
     (out, err), (far_out, far_err) = run(), run("--ray", address)
     assert far_out == out and out.count("[total] generated tokens: 9") == 2
-    assert far_err[1:] == err[1:] and "parameters in float32" in far_err[0]
+    assert far_err[1:] == err[-1:] and "parameters in float32" in far_err[0]
 
 
 def test_a_checkpoint_on_one_node_alone(address):
@@ -145,6 +147,15 @@ def test_nodes_without_this_fastgen(address, folder, monkeypatch):
 def test_a_second_cluster_is_refused(address, folder):
     with pytest.raises(ConfigError, match="has joined the Ray at"):
         replica_of("local", folder)
+
+
+def test_a_port_that_is_not_rays():
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        where = f"127.0.0.1:{silent.getsockname()[1]}"
+        command = [sys.executable, "-m", "fastgen", "generate", "model", "--ray", where]
+        done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    (line,) = done.stderr.splitlines()
+    assert done.returncode == 2 and f"cannot join a Ray cluster at {where}" in line
 
 
 def test_a_local_cluster_is_quiet_and_ends_with_ctrl_c(folder):

@@ -7,6 +7,7 @@ import resource
 import signal
 import sys
 import time
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -17,6 +18,7 @@ from tests.jobs.desk import prompts
 from tests.ranks.launch import bare_nodes, finish, one_node, run_together, started
 
 pytestmark = pytest.mark.slow
+EMPTY_LEDGER = 3 * 4096
 
 # Imports once, and forks a job for each line of input. A job saves after every step, so that many
 # of the kills strike during a save.
@@ -39,15 +41,25 @@ def test_twenty_kills_change_no_byte(desk):
     dice = random.Random(0)
     desk.write(
         {"prompt": dice.choice("abc") * 70 + str(i), "max_tokens": dice.choice([-1, 2, 9, 30])}
-        for i in range(3000)
+        for i in range(1500)
     )
     expected = desk.undisturbed("--samples=3")
+
+    def saved():
+        with suppress(FileNotFoundError):
+            return max(desk.ledger.stat().st_size, EMPTY_LEDGER)
+        return EMPTY_LEDGER
+
     with started([sys.executable, "-c", FORKER, *desk.arguments()]) as forker:
         for kill in range(20):
+            before = saved()
             print(f"--samples={2 + kill // 10} --max-batch=32", file=forker.stdin, flush=True)
             job = psutil.Process(int(forker.stdout.readline()))
+            # One kill in four strikes during the start, and the others once new work is saved.
+            while kill % 4 and saved() == before and job.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(0.005)
             # Processor time, unlike the clock's, is the same on a loaded machine.
-            budget = dice.uniform(0, 0.35)
+            budget = sum(job.cpu_times()[:2]) + dice.uniform(0, 0.08 if kill % 4 else 0.35)
             while sum(job.cpu_times()[:2]) < budget and job.status() != psutil.STATUS_ZOMBIE:
                 time.sleep(dice.uniform(0, 0.01))
             job.kill()
@@ -56,7 +68,7 @@ def test_twenty_kills_change_no_byte(desk):
     assert "cannot" not in err and "never" not in err and "Traceback" not in err
     assert desk.run("--samples=3").status == 1
     assert desk.output.read_bytes() == expected
-    assert desk.computed < expected.count(b'"text"')
+    assert desk.computed < expected.count(b'"text"') and len(desk.manifest["runs"]) > 15
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])

@@ -65,11 +65,11 @@ async def ask_all(port: int, prompts: list[list[int]], length: int, stream: bool
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--clients", type=int, default=32, metavar="N")
-    parser.add_argument("--prompt-tokens", type=int, default=32, metavar="N")
-    parser.add_argument("--max-tokens", type=int, default=64, metavar="N")
-    parser.add_argument("--rounds", type=int, default=5, metavar="N")
+    parser.add_argument("--prompt-tokens", type=int, default=8, metavar="N")
+    parser.add_argument("--max-tokens", type=int, default=32, metavar="N")
+    parser.add_argument("--rounds", type=int, default=3, metavar="N")
     given = parser.parse_args()
     if min(given.clients, given.prompt_tokens, given.max_tokens, given.rounds) < 1:
         parser.error("give numbers of at least 1")

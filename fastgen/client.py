@@ -62,7 +62,7 @@ class ModelClient:
                 raise RequestError("the server is already generating: wait, or call stop()")
             if answer != "ok":
                 raise RequestError(answer.removeprefix("error: "))
-            ours = (message for message in messages if message.get("id", job) == job)
+            ours = (message for message in messages if message.get("id") == job)
             try:
                 while (message := next(ours))["type"] != "generate_end":
                     text = message["data"]

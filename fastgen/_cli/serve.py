@@ -82,6 +82,7 @@ def _lead(server: "Server", gen: "FastGen", given: argparse.Namespace) -> None:
         context=gen.max_seq_len,
         adapters=gen.adapters,
         default_adapter=flags.default_adapter(given),
+        undecided=len(gen.adapters) > 1 and "adapter" not in given,
     )
 
     async def serve() -> None:
@@ -107,8 +108,8 @@ def _settings(given: argparse.Namespace) -> "Settings":
     loaded = getattr(given, "lora", {})
     if (name := given.served_model_name or given.model) in loaded:
         raise ConfigError(f"the model and an adapter are both {name!r}: set --served-model-name")
-    if (adapter := flags.default_adapter(given)) not in (None, *loaded):
-        raise ConfigError(f"no adapter named {adapter!r} is loaded: give it to --lora")
+    if given.zmq or "adapter" in given:
+        flags.require_adapter_choice(given)
     key = os.environ.get("FASTGEN_API_KEY") if given.api_key is None else given.api_key
     # An empty key is most often a variable that was not set, and must not open the server.
     if key is not None and not (key and all("!" <= char <= "~" for char in key)):

@@ -6,6 +6,8 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Response
 from pydantic import Field
 
+from fastgen._checks import GREEDY_BELOW
+from fastgen._serve.errors import Refusal
 from fastgen._serve.guard import reply
 from fastgen._serve.messages import Update
 from fastgen._serve.model import Model, finite
@@ -21,7 +23,6 @@ router = APIRouter(route_class=Route)
 
 class ProcessBody(Body):
     prompt: str
-    # The reply has room for one sample, and the first does not depend on how many there are.
     num_samples: Annotated[int, Field(ge=1)] = 1
     num_return_sequences: Annotated[int, Field(ge=1)] = 1
     max_new_tokens: Count = 50
@@ -37,6 +38,13 @@ class ProcessBody(Body):
 @router.post("/process")
 async def process(body: ProcessBody, exchange: Exchange) -> Response:
     start, model = time.perf_counter(), exchange.service.model
+    if model.undecided:
+        raise Refusal(400, "several adapters are loaded: serve with --adapter, to choose one")
+    # HELM would score the one sample that a reply has room for as if it were all of them.
+    for name in ("num_samples", "num_return_sequences"):
+        if getattr(body, name) > 1 and body.temperature >= GREEDY_BELOW:
+            message = f"{name} is over 1, but the reply has room for one sample: set it to 1"
+            raise Refusal(400, message, name)
     asked = GenArgs(
         gen_length=body.max_new_tokens,
         temperature=body.temperature,
@@ -51,7 +59,7 @@ async def process(body: ProcessBody, exchange: Exchange) -> Response:
 
     def prepare() -> tuple[Prompt, GenArgs]:
         prompt = model.prompter.raw(body.prompt)
-        return prompt, model.checked([prompt], asked)
+        return prompt, model.checked([prompt], asked, body.echo_prompt)
 
     prompt, args = await exchange.aside(prepare)
     (result,) = await exchange.submit(

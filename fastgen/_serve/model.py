@@ -3,19 +3,19 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, cast
 
 from fastgen import _checks
 from fastgen._serve.errors import Refusal
 from fastgen._text.detokenizer import Detokenizer
 from fastgen._text.prompts import Prompt, Prompter
-from fastgen._text.tokenizer_json import TokenizerJson
 from fastgen._text.vocabulary import Vocabulary
 from fastgen.config import GenArgs
 from fastgen.errors import RequestError
 
 # The engine's thread looks for stops after every token, on everybody's time.
 MAX_STOPS, MAX_STOP_LENGTH = 64, 256
+# Each sample has its own copy of its prompt, and of the prompt's scores in the reply.
+MAX_VALUES = 2**22
 UNLIKELY = -9999.0  # OpenAI's stand-in for a log-probability that JSON cannot hold
 
 
@@ -27,10 +27,7 @@ class Model:
     context: int
     adapters: tuple[str, ...] = ()
     default_adapter: str | None = None  # for the protocols that name no model
-
-    def __post_init__(self) -> None:
-        if isinstance(vocabulary := self.vocabulary, TokenizerJson):
-            vocabulary._model = cast(Any, _Unlocked(vocabulary._model))
+    undecided: bool = False  # there are several adapters, and no default was chosen
 
     @property
     def vocabulary(self) -> Vocabulary:
@@ -45,7 +42,7 @@ class Model:
             raise Refusal(404, f"there is no model {_checks.brief(name)}: use {served}", "model")
         return None
 
-    def checked(self, prompts: Sequence[Prompt], args: GenArgs) -> GenArgs:
+    def checked(self, prompts: Sequence[Prompt], args: GenArgs, echo: bool = False) -> GenArgs:
         """A checked copy of `args`, if all of `prompts` can run with it."""
         stops = [args.stop] if isinstance(args.stop, str) else args.stop
         if len(stops) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in stops):
@@ -68,7 +65,21 @@ class Model:
                     f"context of {self.context}: shorten it"
                 )
             _checks.token_ids(name, prompt.ids, self.vocab_size)
+        self._check_size([len(prompt.ids) for prompt in prompts], args, echo)
         return args
+
+    def _check_size(self, lengths: list[int], args: GenArgs, echo: bool) -> None:
+        if (tokens := sum(lengths) * args.n) > MAX_VALUES:
+            raise RequestError(
+                f"prompt tokens times n is {tokens}: ask for up to {MAX_VALUES} in one request"
+            )
+        if args.logprobs is not None:
+            scored = sum(n * echo + min(args.gen_length, self.context - n) for n in lengths)
+            if (values := scored * args.n * (1 + args.logprobs)) > MAX_VALUES:
+                raise RequestError(
+                    f"the reply could hold {values} log-probabilities, and {MAX_VALUES} fit: "
+                    "ask for fewer tokens, alternatives or samples"
+                )
 
     def decoder(self, prompt: Prompt | None = None) -> Detokenizer:
         """For the tokens after `prompt`, or from the start of a text."""
@@ -92,19 +103,6 @@ class Model:
         for index, logprob in top.items():
             named.setdefault(self.token_name(index), finite(logprob))
         return named
-
-
-class _Unlocked:
-    """`tokenizers` holds the GIL in `encode`, for seconds on a long text, but not in a batch."""
-
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._tokenizer, name)
-
-    def encode(self, text: str, **options: Any) -> Any:
-        return self._tokenizer.encode_batch([text], **options)[0]
 
 
 def finite(logprob: float) -> float:

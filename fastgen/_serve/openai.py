@@ -1,7 +1,7 @@
 """OpenAI's routes."""
 
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 from fastapi import APIRouter, Response
@@ -9,6 +9,7 @@ from fastapi.responses import StreamingResponse
 
 from fastgen._serve.errors import Refusal
 from fastgen._serve.guard import dumps, error_body, reply
+from fastgen._serve.messages import Update
 from fastgen._serve.model import Model
 from fastgen._serve.openai_bodies import ChatBody, CompletionBody, Sampling, StreamOptions
 from fastgen._serve.openai_replies import ChatWriter, CompletionWriter, Writer
@@ -21,7 +22,7 @@ from fastgen.errors import FastGenError
 router = APIRouter(prefix="/v1", route_class=Route)
 _STARTED = int(time.time())
 COMPLETION_TOKENS = 16  # OpenAI's default
-MANY_TOKENS = 4096  # to write out with their log-probabilities
+FEW_TOKENS, MANY_TOKENS = 4, 4096  # to write out with their log-probabilities
 
 
 @router.get("/models")
@@ -50,7 +51,7 @@ async def completions(body: CompletionBody, exchange: Exchange) -> Response:
             prompter.infill(item, body.suffix) if body.suffix else prompter.raw(item)
             for item in given
         ]
-        args = model.checked(prompts, asked)
+        args = model.checked(prompts, asked, body.echo)
         return prompts, args, [_echo(model, item) for item in given] if body.echo else None
 
     prompts, args, echoes = await exchange.aside(prepare)
@@ -97,30 +98,39 @@ def _echo(model: Model, prompt: str | list[int]) -> str:
 async def _answer(exchange: Exchange, body: Sampling, job: Job, writer: Writer) -> Response:
     if not body.stream:
         results = await job.results()
-        if results[0].piece.logprobs is None:
-            return reply(writer.whole(results))
-        large = sum(len(result.piece.token_ids) for result in results) > MANY_TOKENS
-        return await exchange.aside(lambda: reply(writer.whole(results)), large)
+        choices = [await _write(exchange, writer.whole_choice, result) for result in results]
+        return Response(writer.whole(choices), media_type="application/json")
     await job.started()  # until now, a failure can still have its status
     headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-    events = _events(job, writer, body.stream_options)
+    events = _events(exchange, job, writer, body.stream_options)
     return StreamingResponse(events, headers=headers, media_type="text/event-stream")
 
 
-async def _events(job: Job, writer: Writer, options: StreamOptions) -> AsyncIterator[str]:
+async def _write(exchange: Exchange, write: Callable[[Update], str], update: Update) -> str:
+    """Log-probabilities are slow to write. Between updates, others are served and a cancel acts."""
+    tokens = sum(len(piece.logprobs or ()) for piece in (update.piece, update.scores) if piece)
+    if tokens < FEW_TOKENS:
+        return write(update)
+    return await exchange.aside(lambda: write(update), tokens > MANY_TOKENS)
+
+
+async def _events(
+    exchange: Exchange, job: Job, writer: Writer, options: StreamOptions
+) -> AsyncIterator[str]:
     """A reader that has fallen behind gets many events in one write."""
+
+    def write(update: Update) -> str:
+        if not (choice := writer.choice(update, stream=True)):
+            return ""
+        chunk = writer.chunk([choice])
+        if options.include_usage:
+            chunk |= writer.usage() if options.continuous_usage_stats else {"usage": None}
+        return _event(chunk)
+
     try:
         async for updates in job.updates():
-            events = []
-            for update in updates:
-                if choice := writer.choice(update, stream=True):
-                    chunk = writer.chunk([choice])
-                    if options.include_usage:
-                        running = options.continuous_usage_stats
-                        chunk |= writer.usage() if running else {"usage": None}
-                    events.append(_event(chunk))
-            if events:
-                yield "".join(events)
+            if events := "".join([await _write(exchange, write, update) for update in updates]):
+                yield events
     except FastGenError as error:
         yield _event(error_body(error))
         return

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from fastgen._serve.guard import dumps
 from fastgen._serve.messages import Update
 from fastgen._serve.model import Model, finite
 from fastgen._text.detokenizer import Detokenizer
@@ -32,9 +33,13 @@ class Writer:
         self._read = sum(len(prompt.ids) for prompt in prompts)
         self._written = self._cached = 0
 
-    def whole(self, updates: list[Update]) -> Json:
-        choices = [self.choice(update, stream=False) for update in updates]
-        return {**self._head, "object": self.whole_object, "choices": choices, **self.usage()}
+    def whole_choice(self, update: Update) -> str:
+        """As JSON, since writing them all at once would hold the GIL for seconds."""
+        return dumps(self.choice(update, stream=False))
+
+    def whole(self, choices: list[str]) -> str:
+        rest = dumps({**self._head, "object": self.whole_object, **self.usage()})
+        return f'{rest[:-1]},"choices":[{",".join(choices)}]}}'
 
     def chunk(self, choices: list[Json]) -> Json:
         return {**self._head, "object": self.chunk_object, "choices": choices}
@@ -107,7 +112,7 @@ class CompletionWriter(Writer):
         table: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
         if update.scores:
             rows = [(prompt.ids[0], None, {}), *scored(update.scores)]
-            self._extend(table, rows, self._model.decoder(), 0)
+            self._extend(table, rows, self._model.decoder(), 0, echo)
         if first:
             self._places[update.index] = self._model.decoder(prompt), len(echo)
         decoder, offset = self._places[update.index]
@@ -115,7 +120,11 @@ class CompletionWriter(Writer):
         self._places[update.index] = decoder, offset
         return {"text": text, "logprobs": table}
 
-    def _extend(self, table: Json, rows: Any, decoder: Detokenizer, offset: int) -> int:
+    def _extend(
+        self, table: Json, rows: Any, decoder: Detokenizer, offset: int, echo: str = ""
+    ) -> int:
+        """A control token decodes to nothing, but `echo` may have it written out."""
+        control = self._model.vocabulary.control_names
         for index, logprob, top in rows:
             known = logprob is not None
             table["tokens"].append(self._model.token_name(index))
@@ -125,6 +134,8 @@ class CompletionWriter(Writer):
             )
             table["text_offset"].append(offset)
             offset += len(decoder.push(index))
+            if (name := control.get(index)) and echo.startswith(name, offset):
+                offset += len(name)
         return offset
 
 

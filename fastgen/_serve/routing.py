@@ -17,6 +17,7 @@ from fastgen.config import GenArgs
 
 _T = TypeVar("_T")
 MAX_DEPTH, MAX_KEYS = 16, 1024
+MAX_OBJECTS = 16_384  # each is validated on the event loop
 LARGE_BODY = 32 * 1024
 # Large bodies take turns on one thread, so that any number of them leave room for the rest.
 _SMALL, _LARGE = ThreadPoolExecutor(4), ThreadPoolExecutor(1)
@@ -107,7 +108,12 @@ def _parse(body: bytes) -> Any:
     except ValueError as error:
         raise HTTPException(400, f"the body is not JSON ({error}): correct it") from None
     level = [value] if type(value) in (dict, list) else []
+    objects = 0
     for _ in range(MAX_DEPTH):
+        if (objects := objects + len(level)) > MAX_OBJECTS:
+            raise HTTPException(
+                400, f"the body has too many lists and objects: give up to {MAX_OBJECTS}"
+            )
         if any(type(item) is dict and len(item) > MAX_KEYS for item in level):
             raise HTTPException(400, f"an object has too many keys: give up to {MAX_KEYS}")
         level = [

@@ -19,6 +19,7 @@ from fastgen.errors import ConfigError, FastGenError
 
 log = logging.getLogger("fastgen")
 READING_SECONDS = 10  # for clients to take their answers, once the engine has stopped
+UNREAD_SECONDS = 120  # for a client to take any of its answer, which waits in memory
 
 
 @dataclass(frozen=True)
@@ -136,4 +137,6 @@ def _listen(host: str, port: int) -> socket.socket:
         ) from None
     # Connections inherit this. Without it, a token could wait for the last one's acknowledgement.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if hasattr(socket, "TCP_USER_TIMEOUT"):
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(1000 * UNREAD_SECONDS))
     return listener

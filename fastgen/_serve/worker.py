@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from fastgen._engine.loop import may_replay
 from fastgen._requests import Sample
 from fastgen._scheduling.request import Request
 from fastgen._serve.messages import Command, Load, Report, Submit, Update
@@ -26,6 +27,7 @@ class _Open:
 class Worker:
     def __init__(self, gen: "FastGen") -> None:
         self._engine, self._maker = gen._engine, gen._maker
+        self._graphs = may_replay(gen._ranks)
         self._jobs: dict[int, dict[int, _Open]] = {}
         self._requests: dict[int, list[Request]] = {}
         self._generated = 0
@@ -41,9 +43,8 @@ class Worker:
                 self._submit(command)
             except RequestError as error:
                 refusals[command.job] = str(error)
-        engine, before = self._engine, self._engine.tokens.total()
         if self._jobs:
-            engine.run_until(lambda: engine.tokens.total() > before or not engine._live)
+            self._engine.step(self._graphs)
         updates = [update for job in list(self._jobs) for update in self._updates(job)]
         return Report(updates, refusals, self._load(), bool(self._jobs))
 

@@ -13,6 +13,7 @@ from fastgen._serve.transformers_args import Sentinel, read_call
 from fastgen._text.prompts import Prompt
 from fastgen.errors import ConfigError, FastGenError, RequestError
 
+log = logging.getLogger("fastgen")
 BACKLOG = 8192  # messages kept for a subscriber that has fallen behind
 
 
@@ -69,7 +70,7 @@ class Protocol:
             except FastGenError as error:
                 kind, data = "rsp", f"error: {error}"
             except Exception:  # a REP socket that owes a reply would never take another request
-                logging.getLogger("fastgen").exception("a ZeroMQ request failed")
+                log.exception("a ZeroMQ request failed")
                 kind, data = "rsp", "error: the request failed: see the server's log"
             await self._sockets.replies.send(frames.write({"type": kind, "data": data}))
 
@@ -84,6 +85,9 @@ class Protocol:
                 try:
                     return "generate_rsp", await self._generate(message)
                 except FastGenError as error:
+                    if not _label(message):  # its client reads no reply, and waits for an end
+                        log.warning("a ZeroMQ request was refused: %s", error)
+                        await self._send(type="generate_end", error=str(error))
                     return "generate_rsp", f"error: {error}"
             case "stop_generate":
                 if self._job and _label(message) in ({}, self._label):
@@ -107,10 +111,10 @@ class Protocol:
         self._publisher = asyncio.create_task(self._publish(job, prompt, sentinels))
         return "ok"
 
-    async def _publish(self, job: Job, prompt: Prompt, sentinels: list[Sentinel]) -> None:
-        async def send(**message: Any) -> None:
-            await self._sockets.news.send(frames.TOPIC + frames.write(message | self._label))
+    async def _send(self, **message: Any) -> None:
+        await self._sockets.news.send(frames.TOPIC + frames.write(message))
 
+    async def _publish(self, job: Job, prompt: Prompt, sentinels: list[Sentinel]) -> None:
         # The new tokens are decoded on their own: clients put back the space that this drops.
         decoder, tokens, text, end = self._service.model.decoder(), list(prompt.ids), "", {}
         try:
@@ -121,14 +125,14 @@ class Protocol:
                     met = any(sentinel.ends(tokens) for sentinel in sentinels)
                     last = met or (count == len(new) and updates[-1].piece.finish_reason)
                     text += decoder.push(token) + (decoder.finish() if last else "")
-                    await send(type="generate", data=text)
+                    await self._send(type="generate", data=text, **self._label)
                     if met:
                         return
         except FastGenError as error:
             end = {"error": str(error)}
         finally:
             self._service.cancel(job)
-            await send(type="generate_end", **end)
+            await self._send(type="generate_end", **end, **self._label)
 
 
 def _label(message: dict[str, Any]) -> dict[str, int]:

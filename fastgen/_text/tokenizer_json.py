@@ -13,6 +13,7 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + i): byte for i, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
 _DECODERS = {"ByteLevel", "ByteFallback", "Fuse", "Metaspace", "Replace", "Strip"}
+_LONG_TEXT = 4096  # characters
 
 
 class TokenizerJson(Vocabulary):
@@ -56,12 +57,12 @@ class TokenizerJson(Vocabulary):
         return -1 if index is None else index
 
     def encode(self, text: str) -> list[int]:
-        return self._model.encode(text, add_special_tokens=False).ids
+        return self._encoding(text).ids
 
     def encode_marked(self, text: str) -> list[int]:
         if BREAK not in text:
             return self.encode(text)
-        encoding = self._model.encode(text, add_special_tokens=False)
+        encoding = self._encoding(text)
         ids = []
         for index, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
             # A token that is matched after normalizing, or is built by merges, spans the break.
@@ -70,6 +71,14 @@ class TokenizerJson(Vocabulary):
             else:
                 ids.append(index)
         return ids
+
+    def _encoding(self, text: str) -> Any:
+        """Only a batch frees the GIL. It also starts a pool of threads, and must win the GIL back,
+        which a short text is spared.
+        """
+        if len(text) < _LONG_TEXT:
+            return self._model.encode(text, add_special_tokens=False)
+        return self._model.encode_batch([text], add_special_tokens=False)[0]
 
     def _encode_as_text(self, text: str) -> list[int]:
         return self.encode_marked(self.escape(text))

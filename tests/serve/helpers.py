@@ -107,13 +107,13 @@ class Local(Address):
             raise self.fault
         if self._steps == 0:
             time.sleep(0.002)
-            engine.run_until = lambda done: None
+            engine.step = lambda use_graphs: None
         elif self._steps and (commands or self._worker._jobs):
             self._steps -= 1
         try:
             return self._worker.turn(commands)
         finally:
-            vars(engine).pop("run_until", None)
+            vars(engine).pop("step", None)
 
     @contextmanager
     def hold(self, after=0):

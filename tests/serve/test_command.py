@@ -27,6 +27,7 @@ ENDLESS = {"prompt": "a", "max_tokens": 250, "ignore_eos": True, "n": 1000}
         (["--max-queue=0"], "--max-queue"),
         (["--api-key="], "API key"),
         (["--adapter=absent"], "--lora"),
+        (["--zmq", "--lora=a=path", "--lora=b=path"], "--adapter"),
         (["--lora=same=path", "--served-model-name=same"], "--served-model-name"),
     ],
 )
@@ -77,8 +78,12 @@ def test_it_listens_on_loopback_alone_and_finishes_on_sigterm(folder, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_second_signal_ends_what_is_running(folder):
-    with running(folder, "--max-batch=1") as (process, server):
+def test_several_adapters_and_a_second_signal(folder, tmp_path):
+    lora = [f"--lora={name}={tmp_path}" for name in "ab"]
+    save_adapter(folder, tmp_path)
+    with running(folder, "--max-batch=1", *lora) as (process, server):
+        assert server.ask(PATH, prompt="a", model="b")["choices"]
+        assert "--adapter" in server.post("/process", prompt="a").json()["error"]["message"]
 
         def twice():
             process.send_signal(signal.SIGINT)

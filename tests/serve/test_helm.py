@@ -44,6 +44,14 @@ def test_process_has_the_challenges_defaults(server, gen):
     assert server.ask("/process", prompt=PROMPT, seed=3)["text"] == PROMPT + expected.text
 
 
+@pytest.mark.parametrize("name", ["num_samples", "num_return_sequences"])
+def test_several_samples_are_refused_unless_they_would_be_alike(server, name):
+    response = server.post("/process", **SENT | {name: 5, "temperature": 1})
+    assert response.status_code == 400 and response.json()["error"]["param"] == name
+    one, five = (server.ask("/process", **SENT | {name: n})["text"] for n in (1, 5))
+    assert one == five
+
+
 def test_tokenize_truncates_for_helm_alone(server):
     ids, long = [1, *(byte + 3 for byte in "héllo".encode())], "a" * 3000
     assert server.ask("/tokenize", text="héllo", truncation=False, max_length=2)["tokens"] == ids

@@ -161,6 +161,13 @@ def test_a_character_that_the_prompt_begins_is_echoed_whole(server):
     assert got["choices"][0]["text"] == "é"
 
 
+def test_offsets_count_a_control_token_that_the_echo_writes_out(server):
+    body = {"prompt": "a</s>b", "echo": True, "logprobs": 0, "max_tokens": 1}
+    table = server.ask(COMPLETIONS, **body)["choices"][0]["logprobs"]
+    assert table["tokens"][:4] == ["<s>", "a", "</s>", "b"]
+    assert table["text_offset"] == [0, 0, 1, 5, 6]
+
+
 def test_what_load_tools_send(server):
     assert server.http.get("/health").status_code == 200
     (card,) = server.http.get("/v1/models").json()["data"]

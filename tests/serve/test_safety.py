@@ -7,11 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import openai
+import psutil
 import pytest
 
 from fastgen import FastGenError, GenArgs
+from fastgen._serve import model as model_module
 from fastgen._serve import server as server_module
 from fastgen._serve.messages import Cancel, Submit, from_json, to_json
+from fastgen._serve.openai_replies import Writer
 from tests.serve.helpers import NAME, PATIENCE, Local, until
 
 PATH, JSON = "/v1/completions", {"content-type": "application/json"}
@@ -67,6 +70,7 @@ def test_a_browser_that_asks_is_not_allowed(server):
         (b'{"prompt": "\xff"}', 400, "not JSON"),
         (b'{"prompt": "a", "\\ud800": 1}', 400, ""),
         (b'{"prompt": "a", "model": "\\ud800"}', 404, "model"),
+        (json.dumps({"prompt": "a", "metadata": [{}] * 2**14}).encode(), 400, "objects"),
         (b"{", 400, "not JSON"),
         (b"[]", 400, "object"),
         (b"", 400, "object"),
@@ -76,6 +80,50 @@ def test_a_browser_that_asks_is_not_allowed(server):
 def test_a_body_has_limits(server, body, status, named):
     response = server.http.post(PATH, content=body, headers=JSON)
     assert response.status_code == status and named in response.json()["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "named"),
+    [
+        ({"n": 10}, "choices"),
+        ({"n": 11}, "prompt tokens times n is 1100"),
+        ({"logprobs": 9, "echo": True}, "choices"),
+        ({"logprobs": 9, "echo": True, "max_tokens": 1}, "1010 log-probabilities"),
+        ({"logprobs": 6, "max_tokens": 10**9}, "1092 log-probabilities"),
+    ],
+)
+def test_a_small_request_cannot_ask_for_a_huge_reply(server, monkeypatch, fields, named):
+    monkeypatch.setattr(model_module, "MAX_VALUES", 1000)
+    assert named in server.post(PATH, **{"prompt": [5] * 100, "max_tokens": 0} | fields).text
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_writing_scores_holds_nobody_up_and_ends_with_a_disconnect(server, monkeypatch, stream):
+    written, leave = [], threading.Event()
+
+    def slow(writer, update, stream, choice=Writer.choice):
+        if update.scores:
+            written.append(update.index)
+            leave.wait(PATIENCE)
+        return choice(writer, update, stream)
+
+    monkeypatch.setattr(Writer, "choice", slow)
+    with server.send(prompt=[5] * 99, echo=True, logprobs=1, max_tokens=0, n=9, stream=stream):
+        until(lambda: written)
+        assert server.ask(PATH, prompt="a")["choices"]
+    assert server.ask(PATH, prompt="a")["choices"]  # by now, the server has seen the other go
+    leave.set()
+    assert server.ask(PATH, prompt="a")["choices"] and written == [0]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other kernels have no such time-out")
+def test_a_client_that_never_reads_is_dropped(gen, monkeypatch):
+    monkeypatch.setattr(server_module, "UNREAD_SECONDS", 0.2)
+    body = {"prompt": [5] * 200, "echo": True, "logprobs": 20, "max_tokens": 0}
+    with Local(gen) as server, server.send(**body) as connection:
+        ends = ("127.0.0.1", server.port), connection.getsockname()
+        assert connection.recv(12, socket.MSG_WAITALL) == b"HTTP/1.1 200"
+        until(lambda: ends not in [(s.laddr, s.raddr) for s in psutil.net_connections("tcp4")])
 
 
 def test_a_full_queue_gets_429_before_any_stream_and_then_has_room_again(gen):

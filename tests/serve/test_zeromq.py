@@ -181,6 +181,8 @@ def test_adapters_are_models_and_a_lone_one_is_helms(folder, tmp_path):
 def test_a_setting_is_refused_by_name(foreign, change, named):
     answer = foreign.generate(**change)
     assert answer.startswith("error: ") and named in answer
+    # alpaca_lora_4bit's client does not read that reply, and waits for this.
+    assert foreign.next() == {"type": "generate_end", "error": answer.removeprefix("error: ")}
 
 
 def test_a_bad_frame_gets_an_error_and_the_server_lives_on(foreign):
@@ -189,6 +191,7 @@ def test_a_bad_frame_gets_an_error_and_the_server_lives_on(foreign):
     for message in ({}, {"function": "fly"}, {"function": ["generate"]}):
         assert foreign.ask(**message) == {"type": "rsp", "data": "no function"}
     assert foreign.ask(function="generate", kwargs=3)["data"].startswith("error: ")
+    assert foreign.next()["type"] == "generate_end"
     assert foreign.generate() == "ok" and len(foreign.texts()) == 30
 
 
@@ -240,6 +243,21 @@ def test_our_client_stops_from_a_callback_a_thread_or_an_exception(server):
             client.generate("hi")
         client.stop()
         assert waiting.result() == ""
+
+
+def test_our_client_does_not_take_anothers_text_for_its_own(server, foreign, monkeypatch):
+    client = server.zmq()
+    expected, ask = client.generate("hi"), client._ask
+    while foreign.next()["type"] != "generate_end":
+        pass
+
+    def after_another_job(function, **fields):
+        if function == "generate":
+            assert foreign.generate() == "ok" and foreign.texts()[-1] != expected
+        return ask(function, **fields)
+
+    monkeypatch.setattr(client, "_ask", after_another_job)
+    assert client.generate("hi") == expected
 
 
 def test_our_client_says_when_no_server_is_there():

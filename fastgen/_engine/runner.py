@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fastgen._adapters import Adapter, stack
-from fastgen._backends.base import Backend, Graph, Mark
+from fastgen._backends.base import Backend, Graph, LowRank, Mark
 from fastgen._batch import RESULT_WIDTH, Batch, Feed, State
 from fastgen._engine.uploads import state_writes
 from fastgen._scheduling.scheduler import Plan
@@ -74,6 +74,8 @@ class Runner:
 
     def launch(self, plan: Plan, use_graphs: bool) -> Step:
         """Queues a step. Nothing here waits for the device, a first capture aside."""
+        if not self.model._low_ranks:  # the last change of adapters failed
+            self.seat(self.seats)
         ops, staging = self.ops, next(self._stagings)
         feeds = [Feed(r.slot, start, stop, outputs) for r, start, stop, outputs in plan.work]
         for draft in plan.drafts:
@@ -107,10 +109,21 @@ class Runner:
         return Step(plan, phase, results, ops.mark(), capture)
 
     def seat(self, seats: list[Adapter | None]) -> None:
-        """Replaces the adapters, while no step is in flight. Graphs hold their addresses."""
-        low_ranks = stack(seats, self.model.args, self.model._weights.shard, self.ops)
+        """Replaces the adapters, while no step is in flight. Graphs hold their addresses.
+
+        The old ones go first, so that a removal needs no spare memory. An addition may fail, and
+        then fails on every rank, since all must start their requests and their graphs again alike.
+        """
+
+        def place() -> list[dict[str, LowRank]]:
+            with self.ops.scope():  # which makes a full card an error that the ranks share
+                return stack(seats, self.model.args, self.model._weights.shard, self.ops)
+
         self._graphs.clear()
         self.ops.forget_graphs()
+        self.model._low_ranks = []
+        adding = any(adapter and adapter not in self.seats for adapter in seats)
+        low_ranks = self.ops.ranks.together(place) if adding else place()
         self.model._low_ranks, self.seats = low_ranks, seats
 
     def _upload(self, plan: Plan, feeds: list[Feed], staging: _Staging) -> None:

@@ -18,8 +18,9 @@ def test_ranks_give_pefts_results(folder, model, lora, tmp_path, size):
     assert done.returncode == 0, done.stderr
     results = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(size)]
     for found in (found for result in results for found in result.values()):
-        different, absent = found.pop("errors")
+        different, absent, full = found.pop("errors")
         assert "differ in their adapters" in different and "no folder" in absent
+        assert "out of memory" in full
     assert results == [results[0]] * size
     assert results[0]["cpu"]["mixed"] == results[0]["cpu"]["alone"]
     for found in results[0].values():

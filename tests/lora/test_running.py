@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fastgen import ConfigError, GenArgs, RequestError
+from fastgen._adapters import stack
 from fastgen._engine import runner
 from tests.engine.helpers import LIKE_A_GPU, assert_idle, bits, build, greedy, ids, phases, seeded
 from tests.lora.helpers import WEIGHTS, edit_tensors, gap
@@ -178,13 +179,23 @@ def test_memory_is_freed_with_no_help_from_the_collector(folder, lora, how):
         gc.enable()
 
 
+def test_a_removal_needs_no_spare_memory(gen, monkeypatch):
+    old, held = weakref.ref(gen._engine.runner.model._low_ranks[0]["qkv"].up), []
+    gen.generate([PROMPT], greedy(3, adapter="wide"))  # a graph holds it too
+    monkeypatch.setattr(runner, "stack", lambda *a: held.append(old() is not None) or stack(*a))
+    gen.remove_adapter("deep")
+    assert held == [False]
+
+
 def test_a_failed_addition_loses_nothing(gen, spare, alone, monkeypatch):
-    def full(*_):
-        raise ConfigError("out of memory")
+    def room_for_two(seats, *rest):
+        if len(seats) > 2:
+            raise ConfigError("out of memory")
+        return stack(seats, *rest)
 
     args = seeded(9, adapter="deep")
     first = next(stream := gen.stream(PROMPT, args))
-    monkeypatch.setattr(runner, "stack", full)
+    monkeypatch.setattr(runner, "stack", room_for_two)
     with pytest.raises(ConfigError, match="memory"):
         gen.add_adapter("a", spare)
     assert gen.adapters == ("wide", "deep")

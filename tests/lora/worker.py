@@ -3,8 +3,10 @@
 import json
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
-from fastgen import GenArgs, mp_utils
+from fastgen import ConfigError, GenArgs, mp_utils
+from fastgen._engine import runner
 from tests.ranks.worker import build, error_of
 
 NAMES, PROMPT = ["wide", None, "deep"], list(range(3, 250, 7))
@@ -16,10 +18,14 @@ def run(folder, wide, deep, backend):
         first = next(stream := gen.stream(PROMPT, args[0]))
         gen.add_adapter("deep", deep)
         odd = mp_utils.get_rank() == 1
+        placing = {"side_effect": ConfigError("out of memory")} if odd else {"wraps": runner.stack}
+        with patch.object(runner, "stack", **placing):
+            full = error_of(lambda: gen.add_adapter("a", wide))
         found = {
             "errors": [
                 error_of(lambda: gen.add_adapter("a", deep if odd else wide)),
                 error_of(lambda: gen.add_adapter("a", f"{deep}/absent" if odd else wide)),
+                full,
             ],
             "mixed": [[c.token_ids, c.logprobs] for c in gen.generate([PROMPT] * 3, args)],
             "alone": [[c.token_ids, c.logprobs] for a in args for c in gen.generate([PROMPT], a)],

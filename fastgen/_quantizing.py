@@ -9,7 +9,7 @@ from torch import Tensor
 from fastgen._model_args import tensor_shapes
 from fastgen._quantized.nested import NestedScales, nest
 from fastgen._quantized.packed import GROUP, Packed, whole_groups
-from fastgen._quantized.rounding import quantize
+from fastgen._quantized.rounding import LARGEST_SCALE, quantize
 from fastgen._source import Source
 from fastgen.errors import CheckpointError, ConfigError
 
@@ -23,7 +23,7 @@ def quantized(source: Source, scheme: str | None) -> Source:
         return source
     if source.schemes:
         raise ConfigError(
-            f"the checkpoint is already {' and '.join(sorted(stored))}: "
+            f"the checkpoint is already {min(stored or source.schemes.values())}: "
             f"drop --quantize {scheme}, or give the unquantized model"
         )
     return Quantizing(source, scheme)
@@ -58,7 +58,7 @@ class Quantizing:
             per_row = -(-width // group)
             scales = nested[rows.start * per_row : rows.stop * per_row].view(-1, per_row)
             packed = replace(packed, scales=scales[:, whole.start // group : whole.stop // group])
-        if not packed.scales.isfinite().all():
+        if not (packed.scales < LARGEST_SCALE).all():
             raise CheckpointError(f"{name} holds NaN or infinity: download the model again")
         skipped = cols.start - whole.start
         return packed.narrow(range(skipped, skipped + len(cols)))

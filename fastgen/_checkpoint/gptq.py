@@ -9,6 +9,7 @@ from fastgen._quantized.packed import GROUP, ZERO_STEPS, Packed, join_nibbles, s
 
 _GROUP = GROUP["int4"]
 _FORMAT_KEYS = ("checkpoint_format", "format")
+_ONES = 0x11111111  # one in each nibble
 
 
 def check_settings(settings: Config) -> None:
@@ -42,7 +43,9 @@ class Gptq(Quantized):
         groups = max((1, *self._take("scales", FLOATS)[:1]))
         self._check_shape("scales", groups, rows)
         self._take("qzeros", INT32, groups, -(-rows // 8))
-        self._zero_offset = int("gptq_v2" not in map(settings.values.get, _FORMAT_KEYS))
+        self._less_one = "gptq_v2" not in map(settings.values.get, _FORMAT_KEYS)
+        if settings.values.get("sym") is True and (_bytes(self._view("qzeros")) == 0x88).all():
+            self._less_one = False  # a symmetric zero point is 8, whatever the format is said to be
         if not self._has("g_idx"):
             self._group_size = self._size_of(groups, settings)
             return
@@ -85,9 +88,9 @@ class Gptq(Quantized):
     def _scales_and_zeros(self, outputs: slice) -> tuple[Tensor, Tensor]:
         """Both [outputs, groups], as `Packed` has them."""
         if "zeros" not in self.parts:
-            # The usual format stores zero - 1 in four bits, so that 15 stands for 0, not for 16.
-            nibbles = split_nibbles(_bytes(self._view("qzeros")))[:, outputs]
-            zeros = (nibbles + self._zero_offset & 15) * ZERO_STEPS
+            # GPTQModel takes the ones from whole words, so a zero of 0 borrows from its neighbour.
+            words = self._view("qzeros") + _ONES * self._less_one
+            zeros = split_nibbles(_bytes(words))[:, outputs] * ZERO_STEPS
             return self._view("scales")[:, outputs].T.half(), zeros.T
         scales, shifts = (self._view(part)[outputs].float() for part in ("scales", "zeros"))
         points = (shifts / scales).where(shifts != 0, 0)

@@ -7,6 +7,7 @@ from torch import Tensor
 from fastgen._quantized.packed import GROUP, NF4_LEVELS, ZERO_STEPS, Packed, join_nibbles
 
 PIECE_GROUPS = 4096  # the passes over a piece stay in the cache
+LARGEST_SCALE = 65504  # of float16; a group that holds infinity gets it
 REFITS = 2  # these take 90% of what refitting can gain
 
 
@@ -67,4 +68,4 @@ def _fold(values: Tensor) -> Tensor:
 
 
 def _to_half(scales: Tensor) -> Tensor:
-    return scales.clamp(2.0**-24, 65504).half().float()
+    return scales.clamp(2.0**-24, LARGEST_SCALE).half().float()

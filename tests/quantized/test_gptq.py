@@ -56,17 +56,28 @@ def test_a_ranks_columns_stay_compact(written):
         assert checkpoint.read("layers.0.feed_forward.w2", cols=range(107, 213)).width <= 5 * 32
 
 
-def test_a_zero_point_of_zero_wraps_to_fifteen(model, folder, tmp_path):
+def test_a_zero_point_of_zero_borrows_from_its_neighbour(model, folder, tmp_path):
+    """GPTQModel saves the usual format by one subtraction from each word of `gptq_v2`'s."""
     expected = others.save_gptq(model, folder, tmp_path)
     positive = expected["layers.1.feed_forward.w2"].clone()
     positive[::3] = positive[::3].abs()
     layer = others.gptq_layer(positive, 32, v2=True)
-    nibbles = [(layer.qzeros >> shift) & 15 for shift in range(0, 32, 4)]
-    assert (nibbles[0] == 0).any()
-    less_one = sum((nibble - 1 & 15) << 4 * i for i, nibble in enumerate(nibbles))
+    assert all((layer.qzeros >> shift & 15 == 0).any() for shift in range(0, 32, 4))
     with edit_tensors(tmp_path / "model.safetensors") as tensors:
         tensors |= {DOWN + part: t for part, t in layer.state_dict().items()}
-        tensors[DOWN + "qzeros"] = less_one
+        tensors[DOWN + "qzeros"] = layer.qzeros - 0x11111111
+    assert_holds(tmp_path, expected | {"layers.1.feed_forward.w2": others.gptq_values(layer)})
+
+
+@pytest.mark.parametrize("stored", [0x77, 0x88])
+def test_a_symmetric_zero_point_is_eight_however_it_is_stored(model, folder, tmp_path, stored):
+    expected = others.save_gptq(model, folder, tmp_path)
+    edit_json(tmp_path / "config.json", quantization_config={"quant_method": "gptq", "sym": True})
+    layer = others.gptq_layer(expected["layers.1.feed_forward.w2"], 32, v2=True)
+    with edit_tensors(tmp_path / "model.safetensors") as tensors:
+        tensors |= {DOWN + part: t.clone() for part, t in layer.state_dict().items()}
+        tensors[DOWN + "qzeros"].view(torch.uint8).fill_(stored)
+    layer.qzeros.view(torch.uint8).fill_(0x88)
     assert_holds(tmp_path, expected | {"layers.1.feed_forward.w2": others.gptq_values(layer)})
 
 
@@ -181,6 +192,8 @@ def test_a_group_size_that_the_tensors_contradict(model, folder, tmp_path):
         open_checkpoint(tmp_path)
 
 
-def test_it_is_not_quantized_twice(written):
+@pytest.mark.parametrize("only", ["layers.", "output"])
+def test_it_is_not_quantized_twice(model, folder, tmp_path, only):
+    others.save_gptq(model, folder, tmp_path, only=only)
     with pytest.raises(ConfigError, match="already int4"):
-        build(written[0], quantize="nf4")
+        build(tmp_path, quantize="nf4")

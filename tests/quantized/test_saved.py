@@ -169,10 +169,11 @@ def test_a_running_writer_is_left_alone_and_a_killed_one_replaced(folder, tmp_pa
 
 
 @each_scheme
-def test_nan_is_not_saved(folder, tmp_path, capsys, scheme):
+@pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])
+def test_nan_and_infinity_are_not_saved(folder, tmp_path, capsys, scheme, value):
     original = shutil.copytree(folder, tmp_path / "original")
     with edit_tensors(original / "model.safetensors") as tensors:
-        tensors["model.layers.1.mlp.up_proj.weight"][3, 3] = math.nan
+        tensors["model.layers.1.mlp.up_proj.weight"][3, 3] = value
     line = failure(capsys, original, tmp_path / "out", "--quantize", scheme)
     assert "layers.1.feed_forward.w3 holds NaN" in line and not (tmp_path / "out").exists()
 

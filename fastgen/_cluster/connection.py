@@ -74,12 +74,17 @@ def connect(address: str, cpus: int = 1) -> None:
             limits: dict[str, Any] = {"NUM_REDIS_GET_RETRIES": 1}
             if _host_and_port(address)[0] in LOOPBACK:  # Ray would swap in the outward address
                 limits["ENABLE_RAY_CLUSTER"] = False
-            with mock.patch.multiple("ray._private.ray_constants", **limits):
+            with mock.patch.multiple("ray._private.ray_constants", **limits), _hushed():
                 ray.init(address, **QUIET)
     except Exception as error:  # Ray raises many kinds, some as plain as `Exception`
         cause = " ".join(str(error).split())[:300]
         if address == "local":
             raise ConfigError(f"Ray did not start ({cause}): see its logs") from error
+        if type(error).__name__ == "AuthenticationError":  # older versions lack the class
+            raise ConfigError(
+                f"the Ray cluster at {address} and this process share no token: set "
+                "RAY_AUTH_TOKEN to the cluster's, or RAY_AUTH_MODE=disabled if it has none"
+            ) from error
         raise ConfigError(
             f"cannot join a Ray cluster at {address} ({cause}): "
             "give the head's address, and run this on one of the cluster's nodes"
@@ -103,6 +108,19 @@ def kept_local() -> Iterator[None]:
         mock.patch("ray._private.node.Node.start_api_server"),
     ):
         yield
+
+
+@contextmanager
+def _hushed() -> Iterator[None]:
+    """Until it has joined, Ray's native code writes its warnings straight to standard error."""
+    kept = os.dup(2)
+    try:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        yield
+    finally:
+        os.dup2(kept, 2)
+        os.close(kept)
 
 
 def _host_and_port(address: Any) -> tuple[str, int]:

@@ -93,7 +93,8 @@ class Rank:
 
         # Ray counts hyperthreads as CPUs, and the kernels gain nothing from those.
         cores = max(1, min(cpus, _host.usable_cores() * cpus // _cpus_of(own.node)))
-        settings = recipe.settings | {"threads": recipe.settings.get("threads") or cores}
+        settings = dict(recipe.settings)
+        settings["threads"] = settings.get("threads") or cores
         self._hosted = recipe.host(FastGen.build(recipe.model, recipe.args, **settings))
 
     def _meet(self, recipe: Recipe, places: list[Place]) -> None:
@@ -106,7 +107,8 @@ class Rank:
         def store() -> dist.Store:
             if all(place.node == first.node for place in places):  # a TCPStore would query DNS
                 self._listener.close()
-                folder = ray._private.worker.global_worker.node.get_session_dir_path()
+                node: Any = ray._private.worker.global_worker.node
+                folder = node.get_session_dir_path()
                 return dist.FileStore(os.path.join(folder, f"fastgen-{first.name}"), size)
             listener = None if self._rank else self._listener.detach()
             self._listener.close()

@@ -108,6 +108,14 @@ def test_the_largest_sums_do_not_overflow(backend, kind, scheme):
     assert_near(product(ops, x, weights), expected(x, weights), ops, scheme, exact_inputs=True)
 
 
+@pytest.mark.parametrize("kind", NATIVE)
+def test_a_nan_stays_one_and_keeps_to_its_row(backend, kind, scheme):
+    x = random(3, 128)
+    x[1, 70] = torch.nan
+    found = product(backend(kind), x, quantize(random(40, 128), scheme))
+    assert found[1].isnan().all() and found[::2].isfinite().all()
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_inputs_that_8_bits_hold(backend, kind, scheme):
     ops, weights = backend(kind), quantize(random(40, 192), scheme)

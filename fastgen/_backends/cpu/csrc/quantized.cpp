@@ -171,7 +171,8 @@ void round_group(Inputs<Scheme>& to, const float* x) {
   for (int i = 0; i < GROUP; i += 8) {
     UNROLL for (int j = 0; j < 8; j++) to.values[i + j] = rounded[i + Scheme::ORDER[j]];
   }
-  to.scale = scale, to.total = total * scale / -8;  // ZERO_STEPS in packed.py
+  to.scale = std::isnan(total) ? total : scale;  // or a NaN would pass for a number
+  to.total = total * scale / -8;                 // ZERO_STEPS in packed.py
 }
 
 }  // namespace

@@ -60,6 +60,7 @@ def assert_sigterm_finishes_a_stream(process, server, n=4):
     assert chunks[-1]["usage"]["completion_tokens"] == n * 250
 
 
+@pytest.mark.slow
 def test_it_listens_on_loopback_alone_and_finishes_on_sigterm(folder, tmp_path):
     lora = {"tuned": save_adapter(folder, tmp_path)}
     with FastGen.build(folder, lora=lora, **SETTINGS) as gen:

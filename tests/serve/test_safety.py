@@ -166,9 +166,10 @@ def test_a_client_that_never_reads_holds_up_neither_others_nor_the_shutdown(gen,
     monkeypatch.setattr(server_module, "READING_SECONDS", 0.1)
     with ExitStack() as sockets, Local(gen, max_queue=40) as server:
         # About 8 MB of events, which is more than the kernel's buffers take.
-        sockets.enter_context(server.send(**LONG, n=40, logprobs=20, stream=True))
+        body = {"prompt": [5] * 250, "echo": True, "logprobs": 20, "max_tokens": 0, "stream": True}
+        sockets.enter_context(server.send(**body, n=40))
         until(lambda: server.metric("requests_total", outcome="finished"))
-        assert len(server.ask(PATH, prompt="a", n=40)["choices"]) == 40
+        assert len(server.ask(PATH, prompt="a", max_tokens=1, n=40)["choices"]) == 40
 
 
 def test_others_are_served_while_long_prompts_are_tokenized(server, monkeypatch):

@@ -1,6 +1,7 @@
 """Quantizes a dense checkpoint as it is read, so that it is never whole in memory."""
 
 from dataclasses import replace
+from functools import reduce
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +15,13 @@ from fastgen._source import Source
 from fastgen.errors import CheckpointError, ConfigError
 
 BLOCK_ELEMENTS = 1 << 21
+# For each matrix, the one whose columns tell most about their common input, and the norm before it.
+_TELLING = {
+    **dict.fromkeys(("wq", "wk", "wv"), ("attention.wv", "attention_norm")),
+    **dict.fromkeys(("w1", "w3"), ("feed_forward.w3", "ffn_norm")),
+    "wo": ("attention.wo", None),
+    "w2": ("feed_forward.w2", None),
+}
 
 
 def quantized(source: Source, scheme: str | None) -> Source:
@@ -36,6 +44,7 @@ class Quantizing:
         self.args, self.dtype, self._source = source.args, source.dtype, source
         self._shapes = tensor_shapes(source.args)
         self._nested: dict[str, NestedScales] = {}
+        self._importances: dict[str, Tensor] = {}
         self.schemes = {
             name: scheme if name.startswith("layers.") else "int8"
             for name, shape in self._shapes.items()
@@ -52,7 +61,9 @@ class Quantizing:
         cols = range(width) if cols is None else cols
         whole = whole_groups(cols, scheme)  # so that the rank count cannot change a code
         nested = self.nested_scales(name) if scheme == "nf4" else None
-        packed = quantize(self._dense(name, rows, range(width)[whole.start : whole.stop]), scheme)
+        span = slice(whole.start, whole.stop)
+        importance = self._importance(name)[span] if scheme == "int4" else None
+        packed = quantize(self._dense(name, rows, range(width)[span]), scheme, importance)
         if nested is not None:
             group = GROUP[scheme]
             per_row = -(-width // group)
@@ -73,6 +84,28 @@ class Quantizing:
             ]
             self._nested = {name: nest(torch.cat(scales).float())}
         return self._nested[name]
+
+    def _importance(self, name: str) -> Tensor:
+        """Guesses the mean square of each input from the weights alone, to guide the rounding.
+
+        A few inputs are far larger than the rest. After a norm, training leaves their columns of V
+        and of the up projection small. In the down projection they meet its largest weights.
+        """
+        layer, _, kind = name.rsplit(".", 2)
+        telling, norm = _TELLING[kind]
+        if (telling := f"{layer}.{telling}") not in self._importances:
+            blocks = (self._dense(telling, rows) for rows in row_blocks(*self._shapes[telling]))
+            if norm:
+                squares = reduce(torch.add, (b.double().square_().sum(0) for b in blocks))
+                assert isinstance(gains := self._source.read(f"{layer}.{norm}"), Tensor)
+                guess = (gains / squares).square()
+                guess = (guess / guess.median()).clamp(1 / 4, 256)
+            else:
+                tops = reduce(torch.maximum, (b.abs().amax(0) for b in blocks)).double()
+                guess = (tops / tops.median()).clamp(1, 8) ** 4
+            # Rounding hides the order of the sums, which may follow the thread count.
+            self._importances = {telling: guess.nan_to_num(1).half().float()}
+        return self._importances[telling]
 
     def _dense(self, name: str, rows: range, cols: range | None = None) -> Tensor:
         assert isinstance(dense := self._source.read(name, rows, cols), Tensor)

@@ -1,5 +1,8 @@
 """Rounds dense weights to codes. Each group is rounded alone, so any slicing gives equal codes."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -11,47 +14,61 @@ LARGEST_SCALE = 65504  # of float16; a group that holds infinity gets it
 REFITS = 2  # these take 90% of what refitting can gain
 
 
-def quantize(weights: Tensor, scheme: str) -> Packed:
-    """`weights` is [rows, cols], and begins at the start of a group."""
-    (rows, cols), group = weights.shape, GROUP[scheme]
-    groups = (F.pad(weights, (0, -cols % group)) if cols % group else weights).reshape(-1, group)
-    rounder = {"int8": _int8, "int4": _int4, "nf4": _nf4}[scheme]
-    columns = zip(*map(rounder, groups.split(PIECE_GROUPS)), strict=True)
-    return Packed(scheme, cols, *(torch.cat(pieces).view(rows, -1) for pieces in columns))
+def quantize(weights: Tensor, scheme: str, importance: Tensor | None = None) -> Packed:
+    """`weights` is [rows, cols], and begins at the start of a group.
+
+    int4 weighs each column's squared errors by its `importance`, which is positive.
+    """
+    cols, group = weights.shape[1], GROUP[scheme]
+
+    def grouped(x: Tensor) -> Tensor:
+        return (F.pad(x, (0, -cols % group)) if cols % group else x).unflatten(-1, (-1, group))
+
+    rounder: Callable[[Tensor], tuple[Tensor, ...]] = _nf4 if scheme == "nf4" else _int8
+    if scheme == "int4":
+        shares = grouped(torch.ones(cols) if importance is None else importance).T.contiguous()
+        rounder = partial(_int4, shares=(shares / _fold(shares.clone()))[:, None])
+    pieces = grouped(weights).split(max(1, PIECE_GROUPS * group // cols))
+    columns = zip(*map(rounder, pieces), strict=True)
+    return Packed(scheme, cols, *(torch.cat(parts).flatten(1) for parts in columns))
 
 
 def _int8(groups: Tensor) -> tuple[Tensor, ...]:
     values = groups.to(torch.float32, copy=True)
-    scales = _to_half(values.abs().amax(1, keepdim=True) / 127)
+    scales = _to_half(values.abs().amax(-1, keepdim=True) / 127)
     return values.div_(scales).round_().clamp_(-127, 127).to(torch.int8), scales.half()
 
 
-def _int4(groups: Tensor) -> tuple[Tensor, ...]:
+def _int4(groups: Tensor, shares: Tensor) -> tuple[Tensor, ...]:
     """Starts from each group's range, then fits scale and zero to the codes by least squares."""
-    size = groups.shape[1]
-    values, codes, spare = torch.empty(3, size, len(groups))  # torch reduces columns faster
-    values.copy_(spare.view(groups.shape).copy_(groups).T)
-    low, mean = values.amin(0).clamp_(max=0), _fold(spare.copy_(values)) / size
-    scales = _to_half((values.amax(0).clamp_(min=0) - low) / 15)
-    zeros = -low / scales
+    rows, count, size = groups.shape
+    values, codes, spare = torch.empty(3, size, rows, count)  # torch reduces this axis faster
+    values.view(size, -1).copy_(spare.view(groups.shape).copy_(groups).view(-1, size).T)
+
+    def average(x: Tensor) -> Tensor:
+        return _fold(torch.mul(x, shares, out=spare)).clone()
 
     def recode() -> None:
         torch.mul(values, 1 / scales, out=codes).add_(zeros).round_().clamp_(0, 15)
 
+    low, mean = values.amin(0).clamp_(max=0), average(values)
+    scales = _to_half((values.amax(0).clamp_(min=0) - low) / 15)
+    zeros = -low / scales
     for _ in range(REFITS):
         recode()
-        codes.sub_(middle := codes.sum(0) / size)
-        slopes = _fold(torch.mul(codes, values, out=spare)) / _fold(codes.square_())
-        scales = _to_half(slopes.where(slopes > 0, scales))  # equal codes have no slope
+        codes.sub_(middle := average(codes))
+        covariance = average(torch.mul(codes, values, out=spare))
+        slopes = covariance / (variance := average(codes.square_()))
+        scales = _to_half(slopes.where((variance > 1e-7) & (slopes > 0), scales))
         zeros = ((middle - mean / scales) * ZERO_STEPS).round_().clamp_(0, 255) / ZERO_STEPS
     recode()
-    pairs = codes[::2].add(codes[1::2], alpha=16).to(torch.uint8).T.contiguous()
+    pairs = codes[::2].add(codes[1::2], alpha=16).to(torch.uint8).permute(1, 2, 0).contiguous()
     return pairs, scales.half(), (zeros * ZERO_STEPS).to(torch.uint8)
 
 
 def _nf4(groups: Tensor) -> tuple[Tensor, ...]:
     values, levels = groups.float(), torch.tensor(NF4_LEVELS)
-    scales = values.abs().amax(1, keepdim=True)
+    scales = values.abs().amax(-1, keepdim=True)
     unit = values * (1 / scales.clamp(min=1e-38))
     codes, above = torch.zeros(2, *unit.shape)
     for middle in ((levels[1:] + levels[:-1]) / 2).tolist():  # twice as fast as `bucketize`
@@ -60,7 +77,7 @@ def _nf4(groups: Tensor) -> tuple[Tensor, ...]:
 
 
 def _fold(values: Tensor) -> Tensor:
-    """Sums each column in place, in an order that, unlike `sum`'s, no slicing can change."""
+    """Sums along the first axis in place, in an order that, unlike `sum`'s, no slicing can change."""
     while len(values) > 1:
         values, rest = values.chunk(2)
         values += rest

@@ -71,3 +71,15 @@ def test_nibbles_join_as_they_split(data):
 def test_the_mean_error_on_normal_weights(scheme, most):
     weights = torch.randn(64, 1024, generator=torch.Generator().manual_seed(0))
     assert (quantize(weights, scheme).dequantize() - weights).square().mean().sqrt() < most
+
+
+def test_important_columns_are_rounded_more_closely():
+    weights = torch.randn(64, 256, generator=torch.Generator().manual_seed(0))
+    importance = torch.ones(256)
+    importance[::32] = 256
+    plain, guided = (
+        (quantize(weights, "int4", given).dequantize() - weights).square().mean(0)
+        for given in (None, importance)
+    )
+    assert guided[::32].mean() < plain[::32].mean() / 10
+    assert guided.mean() < 1.5 * plain.mean()

@@ -35,7 +35,7 @@ bench: $(VENV)/.installed-dev $(PEERS)/.installed
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy fastgen benchmarks $(filter-out setup.py,$(wildcard *.py))
+	$(BIN)/mypy fastgen benchmarks examples $(filter-out setup.py,$(wildcard *.py))
 	$(BIN)/lint-imports
 
 $(BIN)/pip:

@@ -77,7 +77,7 @@ def _nf4(groups: Tensor) -> tuple[Tensor, ...]:
 
 
 def _fold(values: Tensor) -> Tensor:
-    """Sums along the first axis in place, in an order that, unlike `sum`'s, no slicing can change."""
+    """Sums along the first axis in place, in one order. That of `sum` follows the shape."""
     while len(values) > 1:
         values, rest = values.chunk(2)
         values += rest

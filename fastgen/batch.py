@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from fastgen import _checks
+from fastgen._cluster import connection, jobs
 from fastgen._jobs import launch
 from fastgen.config import GenArgs
 from fastgen.errors import ConfigError
@@ -51,6 +52,9 @@ def run(
     keep: Sequence[str] = (),
     truncate: Literal["left", "right"] | None = None,
     overwrite: bool = False,
+    ray: str | None = None,
+    replicas: int | None = None,
+    ranks: int | None = None,
     **engine: Any,
 ) -> Summary:
     """`fastgen batch`, which docs/batch.md describes. `engine` goes to `FastGen.build`.
@@ -58,6 +62,7 @@ def run(
     Under torchrun, all ranks must make this call, and get equal results.
     """
     _checks.path("output", output, "a file's name")
+    connection.check(ray, ranks, replicas)
     job = launch.make_job(
         model,
         input,
@@ -74,6 +79,10 @@ def run(
         keep=keep,
         truncate=truncate,
     )
-    counts = launch.run(job, Path(output), _checks.flag("overwrite", overwrite, ConfigError))
+    overwrite = _checks.flag("overwrite", overwrite, ConfigError)
+    if ray is None:
+        counts = launch.run(job, Path(output), overwrite)
+    else:
+        counts = jobs.run(job, Path(output), overwrite, ray, replicas or 1, ranks or 1)
     stats = Stats([PhaseStats(*phase) for phase in counts.pop("phases")])
     return Summary(**counts, stats=stats)

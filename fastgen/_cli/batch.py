@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any, NoReturn
 
 from fastgen._cli import flags
+from fastgen._cluster import connection
 from fastgen._jobs.readers import FORMATS
 from fastgen.errors import ConfigError
 
@@ -44,24 +45,30 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--truncate", choices=("left", "right"), help="cut an overlong prompt at this end")
     flags.add_sampling_flags(parser)
     parser._option_string_actions["--seed"].help = "of the whole job (default: 0)"
+    add = flags.add_cluster_flags(parser).add_argument
+    add("--replicas", type=int, metavar="N", help="with --ray, copies of the model (default: 1)")
 
 
 def run(given: argparse.Namespace) -> int:
     if given.output is None and not given.dry_run:
         raise ConfigError("the answers need a file: add -o OUT.jsonl")
+    connection.check(given.ray, given.ranks, given.replicas)
     from fastgen import batch
     from fastgen._jobs import launch
 
     args, engine, reading = flags.gen_args(given), flags.engine_settings(given), _reading(given)
     args = replace(args, adapter=getattr(given, "adapter", args.adapter))  # "" is a choice too
     if given.dry_run:
+        if given.ray is not None:
+            log.warning("a dry run does not join the cluster: the cache is this machine's")
         plan = launch.dry_run(launch.make_job(given.model, given.input, args, engine, **reading))
         if plan:
             print(plan.show())
         return int(bool(plan and plan.errors))
     previous = signal.signal(signal.SIGTERM, _terminated)
     try:
-        settings = reading | engine | {"overwrite": given.overwrite}
+        how = {name: getattr(given, name) for name in ("overwrite", "ray", "replicas", "ranks")}
+        settings = reading | engine | how
         summary = batch.run(given.model, given.input, given.output, args, **settings)
     except (KeyboardInterrupt, SystemExit):
         log.info("stopped: run it again%s to resume", " without --overwrite" * given.overwrite)

@@ -28,16 +28,20 @@ QUIET: dict[str, Any] = {"logging_level": logging.CRITICAL, "log_to_driver": Fal
 _started_here = False
 
 
-def check(address: Any, ranks: Any) -> None:
+def check(address: Any, ranks: Any, replicas: Any = None) -> None:
     """Refuses wrong settings, before anything slow. No address means no Ray."""
     if address is None:
         if ranks is not None:
             raise ConfigError("--ranks needs a cluster: add --ray local, or use torchrun instead")
+        if replicas is not None:
+            raise ConfigError("--replicas needs a cluster: add --ray ADDRESS, or --ray local")
         return
     if "TORCHELASTIC_RUN_ID" in os.environ or os.environ.get("WORLD_SIZE", "1") != "1":
         raise ConfigError("--ray starts its own ranks: run it without torchrun, and use --ranks")
     if ranks is not None:
         _checks.integer("ranks", ranks, 1, 1024, ConfigError)
+    if replicas is not None:
+        _checks.integer("replicas", replicas, 1, 1024, ConfigError)
     if address != "local":
         _host_and_port(address)
 

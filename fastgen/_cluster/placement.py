@@ -15,8 +15,9 @@ PROBE_SECONDS = 60
 PACKAGE = "fastgen"
 
 
-def share(settings: Mapping[str, Any], ranks: int) -> dict[str, float]:
-    """What each of `ranks` asks for. Unless `threads` says, CPU ranks divide the free CPUs."""
+def share(settings: Mapping[str, Any], ranks: int, replicas: int) -> dict[str, float]:
+    """What each rank asks for. Unless `threads` says, CPU ranks divide the free CPUs."""
+    ranks, flags = ranks * replicas, "--replicas, " * (replicas > 1) + "--ranks or --threads"
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     cpus, gpus = (int(sum(node.get(name, 0) for node in nodes)) for name in ("CPU", "GPU"))
     device = str(settings.get("device") or settings.get("backend"))
@@ -32,7 +33,7 @@ def share(settings: Mapping[str, Any], ranks: int) -> dict[str, float]:
     if not fit(threads := settings.get("threads") or 1):
         raise ConfigError(
             f"the cluster has {cpus} CPUs and {gpus} GPUs on {len(nodes)} nodes, too few for "
-            f"{_wish(ranks, bundle(threads))}: add nodes, or lower --ranks or --threads"
+            f"{_wish(ranks, bundle(threads))}: add nodes, or lower {flags}"
         )
     if not (on_gpu or settings.get("threads")):
         even = int(ray.available_resources().get("CPU", 0)) // ranks

@@ -18,7 +18,7 @@ def start(address: str, recipe: Recipe, count: int = 1) -> list["Replica"]:
     from fastgen._cluster import placement
     from fastgen._cluster.replica import Replica
 
-    bundle = placement.share(recipe.settings, ranks)
+    bundle = placement.share(recipe.settings, recipe.ranks, count)
     with ExitStack() as failure:
         replicas = [failure.enter_context(Replica(bundle, recipe.ranks)) for _ in range(count)]
         for loading in [replica.load(recipe) for replica in replicas]:

@@ -72,7 +72,7 @@ class Window:
         return len(self._tasks) >= WINDOW_ROWS or self._characters >= WINDOW_CHARACTERS
 
     def add(self, task: Task) -> None:
-        text = task.prompt if isinstance(task.prompt, str) else json.dumps(task.prompt)
+        text = _text(task)
         self._tasks.append((text, task))
         rest = task.suffix, task.continuation, task.kept, task.settings
         self._characters += len(text) + len(str(rest)) + 32 * len(task.samples)
@@ -88,6 +88,18 @@ class Window:
             return [first.setdefault((adapter, start), task.position) for start in starts]
 
         return [task for _, task in sorted(self._tasks, key=ancestry)]
+
+
+def kinship(one: Task, other: Task) -> int:
+    """Grows with the prefix that two tasks share, in the steps by which a window groups them."""
+    if one.settings.get("adapter") != other.settings.get("adapter"):
+        return 0
+    a, b = _text(one), _text(other)
+    return next((i for i, n in enumerate(_PREFIX_LENGTHS) if a[:n] != b[:n]), len(_PREFIX_LENGTHS))
+
+
+def _text(task: Task) -> str:
+    return task.prompt if isinstance(task.prompt, str) else json.dumps(task.prompt)
 
 
 def _unblocked(records: Iterator[Record]) -> Iterator[Record | None]:

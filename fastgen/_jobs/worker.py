@@ -41,8 +41,12 @@ class LocalWorker:
 
     def start(self) -> dict[str, Any]:
         job = self._job
-        self._gen = gen = FastGen.build(job.model, job.args, **job.engine)
-        self._encoder = Encoder(job, gen._prompter, gen.model_args)
+        return self.adopt(FastGen.build(job.model, job.args, **job.engine))
+
+    def adopt(self, gen: FastGen) -> dict[str, Any]:
+        """In place of `start`, where the job's model is loaded already."""
+        self._gen = gen
+        self._encoder = Encoder(self._job, gen._prompter, gen.model_args)
         self._graphs = may_replay(gen._ranks)
         ops = gen._engine.runner.ops
         return {"device": ops.device.type, "ranks": gen._ranks.size, "backend": ops.describe()}

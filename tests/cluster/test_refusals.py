@@ -32,6 +32,20 @@ def test_wrong_flags(capsys, flags, message):
     assert message in refusal(capsys, *flags.split())
 
 
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--replicas 2", "--replicas needs a cluster"),
+        ("--ranks 2", "--ranks needs a cluster"),
+        ("--replicas 2 --dry-run", "--replicas needs a cluster"),
+        ("--ray local --replicas 0", "replicas is 0"),
+    ],
+)
+def test_wrong_flags_of_a_job(capsys, tmp_path, flags, message):
+    assert main(["batch", "model", "in", "-o", str(tmp_path / "out"), *flags.split()]) == 2
+    assert message in capsys.readouterr().err and not list(tmp_path.iterdir())
+
+
 def test_under_torchrun(capsys, monkeypatch):
     monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
     assert "without torchrun" in refusal(capsys, "--ray", "local")

@@ -3,17 +3,22 @@
 import argparse
 import gc
 import os
+from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from fastgen import _checks
 from fastgen._cli import flags
+from fastgen._cluster import connection
 from fastgen.errors import ConfigError
 
 if TYPE_CHECKING:
+    from fastgen._serve.model import Model
+    from fastgen._serve.ranks import Turn
     from fastgen._serve.server import Server, Settings
-    from fastgen.generate import FastGen
 
 LOOPBACK, ZMQ_PORT, ZMQ_PUB_PORT = "127.0.0.1", 5555, 5556
 
@@ -42,13 +47,21 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--zmq-pub-port", type=int, metavar="N", help=f"for the text (default: {ZMQ_PUB_PORT})")
     add("--zmq-host", metavar="HOST", help=f"it has no authentication (default: {LOOPBACK})")
     flags.add_engine_flags(parser)
+    flags.add_cluster_flags(parser)
 
 
 def run(given: argparse.Namespace) -> int:
+    connection.check(given.ray, given.ranks)
     if not all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client", "zmq"))):
         raise ConfigError("serving needs more packages: pip install 'fastgen-llm[serve]'")
     settings = _settings(given)
+    (_here if given.ray is None else _on_ray)(given, settings)
+    return 0
+
+
+def _here(given: argparse.Namespace, settings: "Settings") -> None:
     from fastgen._serve import ranks
+    from fastgen._serve.model import Model
     from fastgen._serve.server import Server
     from fastgen._serve.worker import Worker
     from fastgen.generate import FastGen
@@ -61,40 +74,48 @@ def run(given: argparse.Namespace) -> int:
         gc.freeze()  # a full collection would go through all of torch, while every stream waits
         if server is None:
             ranks.follow(Worker(gen).turn, gen._ranks)
-        else:
-            _lead(server, gen, given)
-    return 0
+            return
+        words = gen.model_args.vocab_size
+        model = Model(given.model, gen._prompter, words, gen.max_seq_len, gen.adapters)
+        _lead(server, model, given, partial(ranks.leading, Worker(gen).turn, gen._ranks))
+        ranks.dismiss(gen._ranks)
 
 
-def _lead(server: "Server", gen: "FastGen", given: argparse.Namespace) -> None:
+def _on_ray(given: argparse.Namespace, settings: "Settings") -> None:
+    from fastgen._cluster.serving import engine
+    from fastgen._serve.server import Server
+
+    loading = given.ray, given.model, flags.engine_settings(given), given.ranks or 1
+    with Server(settings) as server, engine(*loading) as (model, turn):
+        gc.freeze()
+        _lead(server, model, given, lambda stop: turn)
+
+
+def _lead(
+    server: "Server",
+    model: "Model",
+    given: argparse.Namespace,
+    make_turn: Callable[[Callable[[], object]], "Turn"],
+) -> None:
+    """`make_turn` is given a way to stop the service from the engine's thread."""
     import asyncio
 
-    from fastgen._serve import ranks
-    from fastgen._serve.model import Model
     from fastgen._serve.server import stop_on_signals
     from fastgen._serve.service import Service
-    from fastgen._serve.worker import Worker
 
-    model = Model(
+    model = replace(
+        model,
         name=given.served_model_name or given.model,
-        prompter=gen._prompter,
-        vocab_size=gen.model_args.vocab_size,
-        context=gen.max_seq_len,
-        adapters=gen.adapters,
         default_adapter=flags.default_adapter(given),
-        undecided=len(gen.adapters) > 1 and "adapter" not in given,
+        undecided=len(model.adapters) > 1 and "adapter" not in given,
     )
 
     async def serve() -> None:
         service, loop = Service(model, given.max_queue), asyncio.get_running_loop()
         stop_on_signals(service)
-        turn = ranks.leading(
-            Worker(gen).turn, gen._ranks, lambda: loop.call_soon_threadsafe(service.stop)
-        )
-        await server.serve(service, turn)
+        await server.serve(service, make_turn(lambda: loop.call_soon_threadsafe(service.stop)))
 
     asyncio.run(serve())
-    ranks.dismiss(gen._ranks)
 
 
 def _settings(given: argparse.Namespace) -> "Settings":

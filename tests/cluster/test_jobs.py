@@ -113,7 +113,7 @@ def test_one_of_two_replicas_is_killed(address, desk, midway):
 
 
 @pytest.mark.slow
-def test_sigterm_leaves_no_actor_and_a_job_that_resumes(address, desk, midway):
+def test_sigterm_on_two_ranks_leaves_no_actor_and_a_job_that_resumes(address, desk, midway):
     from tests.cluster.test_replicas import alive, until
 
     seen = []
@@ -124,7 +124,7 @@ def test_sigterm_leaves_no_actor_and_a_job_that_resumes(address, desk, midway):
 
     midway(interrupt)
     with pytest.raises(SystemExit, match="143"):
-        desk.run(*FLAGS, "--ray", address)
+        desk.run(*FLAGS, "--ray", address, "--ranks=2")
     until(lambda: not alive(seen[0]))
     assert not desk.manifest["complete"] and desk.run(*FLAGS).status == 0
     assert desk.output.read_bytes() == desk.undisturbed(*FLAGS)

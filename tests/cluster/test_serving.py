@@ -1,0 +1,41 @@
+import pytest
+
+from fastgen import GenArgs
+from fastgen._cli.main import main
+from tests.cli.letters import user
+from tests.engine.helpers import build
+
+
+def test_ranks_need_a_cluster(capsys):
+    assert main(["serve", "model", "--ranks=2"]) == 2
+    assert "--ranks needs a cluster" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_two_ranks_answer_openais_client_until_one_dies(address, folder):
+    import psutil
+
+    from tests.cluster.test_replicas import alive
+    from tests.ranks import launch
+    from tests.serve.helpers import running, until
+
+    with build(folder) as gen:
+        (expected,) = gen.chat([[user("hi")]], GenArgs(20, temperature=0))
+    flags = ("--ray", address, "--ranks=2", "--served-model-name=tiny")
+    with running(folder, *flags) as (process, server), server.openai() as client:
+        request = {"model": "tiny", "messages": [user("hi")], "max_tokens": 20, "temperature": 0}
+        assert client.chat.completions.create(**request).choices[0].message.content == expected.text
+        chunks = client.chat.completions.create(**request, stream=True)
+        assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == expected.text
+        assert server.post("/v1/completions", model="tiny", prompt="x" * 999).status_code == 400
+
+        ranks = [
+            child
+            for child in psutil.Process().children(recursive=True)
+            if alive(child) and " ".join(child.cmdline()).startswith("ray::Rank")
+        ]
+        assert len(ranks) == 2
+        ranks[1].kill()
+        done = launch.finish(process)
+    assert done.returncode == 2 and "died" in done.stderr and "Traceback" not in done.stderr
+    until(lambda: not alive(ranks[0]))

@@ -48,10 +48,12 @@ def measure(
         summary = batch.run(model, source, output, args, overwrite=True, **settings)
     if summary.errors:
         sys.exit(f"{summary.errors} rows were bad")
+    busy = sum(phase.time for phase in summary.stats.phases if phase.name != "total")
     figures = {
         "start-up, s": time.perf_counter() - start - spent["wall"],
         "tokens/s": len(prompts) * args.gen_length / spent["wall"],
         "rows/s": len(prompts) / spent["wall"],
+        "in the engine, %": 100 * busy / spent["wall"],
     }
     if "ray" in settings:
         figures["driver's CPU, ms/row"] = 1e3 * spent["cpu"] / len(prompts)

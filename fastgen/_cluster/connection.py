@@ -20,6 +20,8 @@ LOCAL_ENVIRONMENT = {
     # address by connecting a socket to a public DNS server, and listens on all interfaces.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
+    # Ray would lower the ranks' priority, and any other busy process would then starve them.
+    "RAY_worker_niceness": "0",
 }
 # Where Ray counts a TPU, it asks the cloud's metadata service about it.
 LOCAL_NODE: dict[str, Any] = {"include_dashboard": False, "resources": {"TPU": 0}}

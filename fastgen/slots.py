@@ -91,7 +91,10 @@ class SlotEngine:
             return cls(Table(gen, slots), slots, gen.close)
         host = partial(Table, slots=slots)
         (replica,) = start(ray, Recipe(ckpt_dir, gen_args, host, settings, ranks or 1))
-        return cls(replica.hosted, slots, replica.close)
+        engine = cls(replica.hosted, slots, replica.close)
+        # Ray would keep the resources of an engine that nobody holds until this process ends.
+        weakref.finalize(engine, replica.close).atexit = False
+        return engine
 
     def init_decode_state(self) -> DecodeState:
         """Empties every slot. An earlier state is then stale."""

@@ -1,6 +1,7 @@
 import random
 import runpy
 from contextlib import suppress
+from dataclasses import replace
 
 import pytest
 import torch
@@ -120,6 +121,20 @@ def test_a_slot_at_the_end_of_the_context_stops_being_valid(folder):
         results = [engine.generate(state)[1] for _ in range(3)]
         assert [r.valid[:2, 0].tolist() for r in results] == [[1, 1], [1, 0], [0, 0]]
         assert results[-1].lengths.tolist() == [2, 1, 0]
+
+
+@pytest.mark.parametrize("reason", ["gen_length", "stop", "stop_token_ids"])
+def test_a_slot_ends_where_generate_ends(folder, reason):
+    with build(folder) as gen, slots(folder) as engine:
+        (whole,) = gen.generate([ids(9)], replace(GREEDY, gen_length=20))
+        letter = next(char for char in whole.text[1:] if char.isascii())
+        ends = {"gen_length": 3, "stop": [letter], "stop_token_ids": whole.token_ids[2:3]}
+        (done,) = gen.generate([ids(9)], args := replace(GREEDY, **{reason: ends[reason]}))
+        state = engine.insert(engine.prefill(ids(9), args=args), engine.init_decode_state(), 0)
+        results = [engine.generate(state)[1] for _ in range(21)]
+        tokens = [result.tokens[0, 0] for result in results if result.valid[0, 0]]
+        assert tokens == done.token_ids and len(tokens) < 20
+        assert inner(engine).scheduler.pool.all_back()
 
 
 def test_a_full_cache_is_an_error_that_freeing_mends(folder):

@@ -70,7 +70,7 @@ def main() -> None:
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     add = parser.add_argument
     add("--rows", type=int, default=48)
-    add("--max-tokens", type=int, default=16)
+    add("--max-tokens", type=int, default=12)
     add("--max-batch", type=int, default=16)
     add("--threads", type=int, default=1, help="of the engine; leave a core for the driver")
     add("--rounds", type=int, default=3)
@@ -106,6 +106,8 @@ def main() -> None:
             args = GenArgs(2, ignore_eos=True)
             found = measure(str(folder / "tiny"), folder, prompts, args, ray="local", threads=1)
             note("short rows", found[0])
+    if len(outputs) > 1:
+        sys.exit("the outputs differ, so the two ways did not do the same work")
     if given.json:
         print(json.dumps(results))
         return
@@ -113,7 +115,6 @@ def main() -> None:
         print(
             f"{way:>15}", *(f"{key}: {spread(values)}" for key, values in lists.items()), sep="   "
         )
-    print("the outputs", "are equal" if len(outputs) == 1 else "differ")
 
 
 if __name__ == "__main__":

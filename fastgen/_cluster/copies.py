@@ -1,6 +1,6 @@
-"""Makes sure that every node reads the same model as the driver."""
+"""Makes sure that every node reads the same model."""
 
-import socket
+import zlib
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -23,13 +23,23 @@ def matching(recipe: Recipe, folder: Path) -> Recipe:
     return replace(recipe, host=partial(_compare, recipe, _files(recipe, folder)))
 
 
+def compare_ranks(recipe: Recipe, gen: "FastGen") -> None:
+    """Halves of two different models would give nonsense, and no error."""
+    files = sorted(_files(recipe, locate(recipe.model, progress=False)).items())
+    complaint = f"the nodes have different copies of {recipe.model}: give each the same files"
+    gen._ranks.check_equal(zlib.crc32(repr(files).encode()), complaint)
+
+
 def _compare(recipe: Recipe, expected: dict[str, str], gen: "FastGen") -> object:
-    found = _files(recipe, locate(recipe.model, progress=False))
-    if differences := sorted(found.items() ^ expected.items()):
-        raise CheckpointError(
-            f"the host {socket.gethostname()} has another copy of {recipe.model} "
-            f"({differences[0][0]} differs): give every node the files that this one has"
-        )
+    def check() -> None:
+        found = _files(recipe, locate(recipe.model, progress=False))
+        if differences := sorted(found.items() ^ expected.items()):
+            raise CheckpointError(
+                f"there is another copy of {recipe.model} ({differences[0][0]} differs): "
+                "give every node the files that this one has"
+            )
+
+    gen._ranks.together(check)
     return recipe.host(gen)
 
 

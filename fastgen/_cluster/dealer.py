@@ -160,6 +160,10 @@ class Dealer:
             else:
                 self._queue.appendleft(card)
                 self._queued += len(card.missing)
+        if not self._living and hand.cards:  # if a row was the cause, this is the only clue
+            first, last = min(hand.cards) + 1, max(hand.cards) + 1
+            rows = f"row {first}" if first == last else f"rows between {first} and {last}"
+            log.warning("the last replica died with %s of the input unfinished", rows)
         if self._living:
             log.warning(
                 "replica %d is lost (%s): its %d unfinished rows go to the %d left",

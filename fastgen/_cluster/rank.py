@@ -89,13 +89,17 @@ class Rank:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         if len(places) > 1:
             self._meet(recipe, places)
+        from fastgen._cluster import copies
         from fastgen.generate import FastGen
 
         # Ray counts hyperthreads as CPUs, and the kernels gain nothing from those.
         cores = max(1, min(cpus, _host.usable_cores() * cpus // _cpus_of(own.node)))
         settings = dict(recipe.settings)
         settings["threads"] = settings.get("threads") or cores
-        self._hosted = recipe.host(FastGen.build(recipe.model, recipe.args, **settings))
+        gen = FastGen.build(recipe.model, recipe.args, **settings)
+        self._hosted = recipe.host(gen)
+        if len(neighbours) < len(places):
+            copies.compare_ranks(recipe, gen)
 
     def _meet(self, recipe: Recipe, places: list[Place]) -> None:
         import torch.distributed as dist

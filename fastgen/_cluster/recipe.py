@@ -1,7 +1,7 @@
 """What a replica is made from."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any
 
@@ -34,7 +34,7 @@ class Recipe:
             raise ConfigError(f"device is {device!r}: choose cpu or cuda, since Ray picks the GPUs")
         if "tokenizer_path" in settings:
             settings["tokenizer_path"] = _absolute(settings["tokenizer_path"])
-        if isinstance(lora := settings.get("lora"), dict):
+        if isinstance(lora := settings.get("lora"), Mapping):
             settings["lora"] = {name: _absolute(path) for name, path in lora.items()}
         return replace(self, model=_absolute(self.model), settings=settings)
 

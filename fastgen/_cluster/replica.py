@@ -13,7 +13,7 @@ import ray
 from fastgen._cluster import placement
 from fastgen._cluster.rank import Place, Rank, Reply
 from fastgen._cluster.recipe import Recipe
-from fastgen.errors import ConfigError, FastGenError, RankError
+from fastgen.errors import CheckpointError, ConfigError, FastGenError, RankError
 
 log = logging.getLogger("fastgen")
 STRAGGLER_SECONDS = 30  # how long a rank that has failed waits to hear the others fail
@@ -118,7 +118,8 @@ class Replica:
     def _refusal(self, errors: dict[int, FastGenError]) -> FastGenError:
         """The cause, rather than what other ranks made of it. It names a rank that stands out."""
         rank, error = min(errors.items(), key=lambda item: isinstance(item[1], RankError))
-        if [str(e) for e in errors.values()] != [str(error)] * len(self._actors):
+        alike = [str(e) for e in errors.values()] == [str(error)] * len(self._actors)
+        if not alike or isinstance(error, CheckpointError):  # other nodes may well have the file
             error = type(error)(f"on {self._name(rank)}, {error}")
         if isinstance(error, RankError) or len(errors) < len(self._actors):  # they are out of step
             self._end(RankError(str(error)))

@@ -1,5 +1,6 @@
 """The way in. It imports Ray only after connecting has set its environment."""
 
+from concurrent.futures import as_completed
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
@@ -21,7 +22,7 @@ def start(address: str, recipe: Recipe, count: int = 1) -> list["Replica"]:
     bundle = placement.share(recipe.settings, recipe.ranks, count)
     with ExitStack() as failure:
         replicas = [failure.enter_context(Replica(bundle, recipe.ranks)) for _ in range(count)]
-        for loading in [replica.load(recipe) for replica in replicas]:
+        for loading in as_completed([replica.load(recipe) for replica in replicas]):
             loading.result()
         failure.pop_all()
     return replicas

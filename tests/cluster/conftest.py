@@ -14,12 +14,17 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def address(folder, tmp_path_factory):
+def homes(tmp_path_factory):
+    """The nodes' working folders, so a relative path may differ between them."""
+    return [tmp_path_factory.mktemp("node") for _ in range(2)]
+
+
+@pytest.fixture(scope="session")
+def address(folder, homes):
     """Of a Ray with two nodes of one CPU each. Only the first has a model at ./on-one-node."""
     ray = pytest.importorskip("ray")
     from ray.cluster_utils import Cluster
 
-    homes = [tmp_path_factory.mktemp("node") for _ in range(2)]
     shutil.copytree(folder, homes[0] / "on-one-node")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))  # else Ray saves one under ~

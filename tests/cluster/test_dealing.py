@@ -1,6 +1,7 @@
 """The dealer, with stand-ins for replicas that answer when, and die where, a seed says."""
 
 import random
+import re
 from collections import Counter, deque
 from concurrent.futures import Future
 
@@ -106,6 +107,13 @@ def test_a_row_that_kills_costs_three_replicas_and_no_other_row(seed, caplog):
     play(replicas, [task(i, 2) for i in range(100)], results, random.Random(seed))
     assert {result.position for result in results if result.error} == {37}
     assert sum(replica.dead for replica in replicas) == caplog.text.count("is lost") == 3
+
+
+def test_the_last_replica_to_die_says_which_rows_it_had(caplog):
+    with pytest.raises(RankError, match="no replica is left"):
+        play([StandIn(1, poison=37)], [task(i) for i in range(100)], [], random.Random(0))
+    first, last = map(int, re.search(r"rows between (\d+) and (\d+)", caplog.text).groups())
+    assert first == 38 < last < 48
 
 
 def test_a_faster_replica_gets_more():

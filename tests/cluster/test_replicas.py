@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -13,16 +14,19 @@ from ipaddress import ip_address
 import pexpect
 import psutil
 import pytest
+from transformers import AutoModelForCausalLM
 
 import fastgen
 from fastgen import CheckpointError, ConfigError, GenArgs, RankError, RequestError
 from fastgen._cli.main import main
+from fastgen._cluster import copies
 from fastgen._cluster.recipe import Recipe
 from fastgen._cluster.start import start
 from fastgen.slots import SlotEngine
 from tests.cli.letters import user
 from tests.conftest import DATA, ROOT
 from tests.engine.helpers import build
+from tests.lora.helpers import save_adapter
 from tests.slots import traffic
 
 ray = pytest.importorskip("ray")
@@ -121,9 +125,36 @@ def test_the_command_prints_what_one_process_prints(address, folder, capsys, mon
     assert far_err[1:] == err[-1:] and "parameters in float32" in far_err[0]
 
 
-def test_a_checkpoint_on_one_node_alone(address):
+@pytest.mark.parametrize(("ranks", "replicas"), [(2, 1), (1, 2)])
+def test_a_checkpoint_on_one_node_alone(address, ranks, replicas):
     with pytest.raises(CheckpointError, match=r"on rank \d \(node .*\), there is no folder"):
-        replica_of(address, "./on-one-node")
+        start(address, Recipe("./on-one-node", GREEDY, repr, {}, ranks), replicas)
+
+
+def test_an_adapter_on_one_node_alone(address, folder, homes):
+    save_adapter(AutoModelForCausalLM.from_pretrained(folder), homes[0] / "tuned")
+    with pytest.raises(CheckpointError, match=r"on rank \d \(node .*\), .* folder './tuned'"):
+        replica_of(address, folder, lora={"a": "./tuned"})
+
+
+@pytest.mark.parametrize("driver_has_it", [False, True])
+def test_ranks_with_different_copies(address, folder, homes, driver_has_it):
+    for home in homes:
+        shutil.copytree(folder, home / "copy", dirs_exist_ok=True)
+    (weights := homes[1] / "copy" / "model.safetensors").write_bytes(
+        weights.read_bytes()[:-4] + bytes(4)
+    )
+    recipe = Recipe("./copy", GREEDY, repr, {}, 2)
+    message = r"on rank \d .* another copy" if driver_has_it else "different copies of ./copy"
+    with pytest.raises(fastgen.FastGenError, match=message):
+        start(address, copies.matching(recipe, folder) if driver_has_it else recipe)
+
+
+def test_slots_that_nobody_holds_give_their_cpus_back(address, folder):
+    engine = SlotEngine.build(folder, ray=address, threads=1)
+    until(lambda: ray.available_resources().get("CPU") == 1)
+    del engine
+    until(lambda: ray.available_resources().get("CPU") == 2)
 
 
 @pytest.mark.parametrize("more", [{"ranks": 3}, {"threads": 2, "ranks": 1}, {"device": "cuda"}])

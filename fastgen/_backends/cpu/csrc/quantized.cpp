@@ -127,10 +127,15 @@ INLINE void add_tile(float* sums, F fetch, const Factors& factors, const Inputs<
 
 // One group of one panel. Several rows share the work of unpacking it.
 template <class Scheme>
-INLINE void add_group(float* sums, const u8* codes, const Factors& factors, const Inputs<Scheme>* x,
-                      i64 rows) {
+INLINE void add_group(float* sums, const u8* codes, i64 ahead, const Factors& factors,
+                      const Inputs<Scheme>* x, i64 rows) {
   constexpr int SPLIT = Scheme::SPLIT;
-  auto unpack = [&](Words* weights, i64 i) { Scheme::unpack(weights, codes, i); };
+  auto unpack = [&](Words* weights, i64 i) {
+    // A line at a time: a burst would stall on the memory, which then idles during the products.
+    constexpr i64 LOAD = Scheme::BYTES * SPLIT / STEPS<Scheme> / PARTS;
+    if (i % (64 / LOAD) == 0) __builtin_prefetch(codes + ahead + i * LOAD, 0, 2);
+    Scheme::unpack(weights, codes, i);
+  };
   if (rows == 1) return add_tile<Scheme, 1, SPLIT>(sums, unpack, factors, x);
   Words unpacked[STEPS<Scheme> * PARTS];
   _Pragma("GCC unroll 8") for (int i = 0; i < STEPS<Scheme> / SPLIT * PARTS; i++) {
@@ -228,9 +233,6 @@ __attribute__((flatten, noinline)) static void run_task(const QuantizedLinear& a
     const i64 skip = lead + (g + lead < groups ? 0 : (panels - 1) * groups);  // into the next task
     for (int p = 0; p < panels; p++) {
       const i64 at = (panel + p) * groups + g;
-      UNROLL for (int line = 0; line < Scheme::BYTES; line += 64) {
-        __builtin_prefetch(a.codes + (at + skip) * Scheme::BYTES + line);
-      }
       __builtin_prefetch(scales + (at + skip) * LANES);
       Factors factors;
       UNROLL for (int n = 0; n < PARTS; n++) {
@@ -242,7 +244,8 @@ __attribute__((flatten, noinline)) static void run_task(const QuantizedLinear& a
           factors.zeros[n] = load(a.zeros + at * LANES + n * WIDTH);
         }
       }
-      add_group(sums + p * LANES, a.codes + at * Scheme::BYTES, factors, x, rows);
+      add_group(sums + p * LANES, a.codes + at * Scheme::BYTES, skip * Scheme::BYTES, factors, x,
+                rows);
     }
   }
   for (i64 m = 0; m < rows; m++) a.product.finish(sums + m * COLUMNS, first + m, panel, panels);

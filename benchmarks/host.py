@@ -64,7 +64,7 @@ def step_times(model: str, batch: int, steps: int, text: bool) -> list[float]:
         engine.submit(requests)
         engine.run_until(lambda: all(request.delivered > 2 for request in requests))
         ticks: list[float] = []
-        before, replayed = requests[0].delivered, engine.tokens["graph"]
+        before, replayed = requests[0].delivered, engine.tally.tokens["graph"]
 
         def done() -> bool:
             if requests[0].delivered - before == len(ticks):
@@ -72,7 +72,7 @@ def step_times(model: str, batch: int, steps: int, text: bool) -> list[float]:
             return len(ticks) > steps
 
         engine.run_until(done)
-        if engine.tokens["graph"] - replayed != batch * steps:
+        if engine.tally.tokens["graph"] - replayed != batch * steps:
             raise FastGenError("the steps were not all replayed: unset NO_CUDA_GRAPHS")
     return [after - before for before, after in pairwise(ticks)]
 

@@ -17,6 +17,7 @@ from fastgen._backends.selfcheck import Shape
 from fastgen._batch import Batch, Feed, State
 from fastgen._engine.loop import Engine
 from fastgen._engine.runner import Runner
+from fastgen._offload import load_offloaded
 from fastgen._options import Options
 from fastgen._quantizing import quantized
 from fastgen._ranks import Ranks
@@ -101,7 +102,11 @@ def assemble(
     # A step has room for every request that decodes, and for part of a prompt beside them.
     ops.step_tokens = max(ops.step_tokens, 2 * max_batch)
     outputs = min(max(max_batch, SCORED_ROWS), ops.step_tokens)
-    weights = ranks.together(lambda: load_weights(source, ops, progress))
+    weights = ranks.together(
+        partial(load_offloaded, source, ops, options, progress)
+        if options.offload
+        else partial(load_weights, source, ops, progress)
+    )
     model = ranks.together(lambda: Transformer(weights, ops, context, outputs))
     # Before the cache takes the memory that is left.
     model._low_ranks = ranks.together(lambda: stack(adapters, args, weights.shard, ops))
@@ -134,6 +139,7 @@ def assemble(
     cheap_rows = CHEAP_ROWS_ON_CPU if ops.device.type == "cpu" else CHEAP_ROWS_ON_GPU
     drafter = Drafter(options.speculate, cheap_rows)
     scheduler = Scheduler(pool, ops.page_size, max_batch, ops.step_tokens, outputs, drafter)
+    scheduler.answers_differ = options.mlp_density not in (None, 1)
     engine = Engine(Runner(model, ops, cache, state, adapters), scheduler)
     if (capacity := pages * ops.page_size) < context:
         return Assembly(engine, capacity, "shorten it, or raise --kv-cache-tokens")

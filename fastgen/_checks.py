@@ -36,11 +36,13 @@ def integer(
     return number
 
 
-def real(name: str, value: Any, low: float, high: float) -> float:
+def real(
+    name: str, value: Any, low: float, high: float, error: type[FastGenError] = RequestError
+) -> float:
     """`value` as a float from `low` to `high`, which NaN is not."""
     number: Any = value if isinstance(value, Real) and not isinstance(value, bool) else math.nan
     if not low <= number <= high:
-        raise RequestError(f"{name} is {brief(value)}: give a number from {low:g} to {high:g}")
+        raise error(f"{name} is {brief(value)}: give a number from {low:g} to {high:g}")
     return float(number)
 
 

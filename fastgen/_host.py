@@ -14,6 +14,7 @@ from fastgen.errors import ConfigError
 CGROUPS = Path("/sys/fs/cgroup")
 CPUS = Path("/sys/devices/system/cpu")
 MEMBERSHIP = Path("/proc/self/cgroup")
+BAD_READ = "offloaded weights could not be read from their scratch file: check the disk"
 
 
 def usable_cores() -> int:
@@ -42,7 +43,31 @@ def free_memory() -> int:
             stat = dict(zip(words[::2], words[1::2], strict=False))
             held = ("anon", "shmem") if "anon" in stat else ("total_rss", "total_shmem")
             free = min(free, int(limit[0]) - sum(int(stat.get(name, 0)) for name in held))
+    if hasattr(psutil, "RLIMIT_AS"):  # `ulimit -v` and `ulimit -d`
+        process = psutil.Process()
+        for kind, counted in ((psutil.RLIMIT_AS, "vms"), (psutil.RLIMIT_DATA, "data")):
+            if (most := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:
+                free = min(free, most - getattr(process.memory_info(), counted))
     return max(0, free)
+
+
+def require_memory(size: int, ranks: int) -> None:
+    """For the weights that each of a host's `ranks` keeps off its GPU."""
+    if size > (free := free_memory() // ranks):
+        raise ConfigError(
+            f"the offloaded weights need {size / 1e9:.1f} GB of host memory, and {free / 1e9:.1f} "
+            "GB is free: use --quantize with --offload layers, or read from disk with --device cpu"
+        )
+
+
+def read_into(target: memoryview, file: int, start: int) -> None:
+    try:
+        while target:
+            if not (count := os.preadv(file, [target], start)):
+                raise EOFError
+            target, start = target[count:], start + count
+    except (OSError, EOFError) as error:
+        raise ConfigError(BAD_READ) from error
 
 
 def map_memory(size: int, huge_pages: bool = False) -> mmap.mmap:

@@ -1,6 +1,9 @@
 """The engine's settings, checked before anything slow is done. It imports no torch."""
 
+import re
 from dataclasses import dataclass
+from decimal import Decimal
+from typing import Any
 
 from fastgen import _checks
 from fastgen.errors import ConfigError
@@ -11,9 +14,12 @@ CHOICES = {
     "attention": ("auto", "triton", "xformers"),
     "quantize": ("int8", "int4", "nf4"),
     "kv_dtype": ("auto", "int8"),
+    "offload": ("layers", "sparse"),
 }
 HIGHEST = {"threads": 1024, "max_batch": 4096, "max_seq_len": 1 << 24, "kv_cache_tokens": 1 << 34}
 MOST_GUESSES = 64
+DEFAULT_DENSITY = 0.7
+SPARSE_IS_DENSE = "--offload sparse moves single neurons, which quantized weights keep in groups: "
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +35,9 @@ class Options:
     speculate: int = 0
     quantize: str | None = None
     kv_dtype: str | None = None
+    offload: str | None = None
+    weight_budget: int | str | None = None  # always bytes, once checked
+    mlp_density: float | None = None
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
@@ -42,3 +51,35 @@ class Options:
         _checks.flag("prefix_cache", self.prefix_cache, ConfigError)
         guesses = _checks.integer("speculate", self.speculate, 0, MOST_GUESSES, ConfigError)
         object.__setattr__(self, "speculate", guesses)
+        self._check_offload()
+
+    def _check_offload(self) -> None:
+        if self.weight_budget is not None:
+            object.__setattr__(self, "weight_budget", _size(self.weight_budget))
+            if self.offload is None:
+                raise ConfigError("--weight-budget needs a way to keep to it: add --offload layers")
+        if self.offload != "sparse":
+            if self.mlp_density is not None:
+                raise ConfigError("--mlp-density belongs to --offload sparse: add that, or drop it")
+            return
+        if self.quantize:
+            raise ConfigError(SPARSE_IS_DENSE + "drop --quantize, or use --offload layers")
+        given = DEFAULT_DENSITY if self.mlp_density is None else self.mlp_density
+        object.__setattr__(
+            self, "mlp_density", _checks.real("mlp_density", given, 0.01, 1, ConfigError)
+        )
+
+
+def _size(value: Any) -> int:
+    """Bytes, from a number or from a text such as 250MB or 1.5GiB."""
+    text = value if isinstance(value, str) else _checks.brief(value)
+    if not isinstance(value, str | bool | float) and hasattr(value, "__index__"):
+        return _checks.integer("weight_budget", value, 1, 1 << 60, ConfigError)
+    number = r"\d{1,19}\.?\d{0,19}(?:e\+?\d{1,2})?|\.\d{1,19}"
+    if found := re.fullmatch(rf"({number}) *(?:([kmgt])(i?))?b?", text.strip().lower(), re.ASCII):
+        unit = (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " ")
+        if 1 <= (size := int(Decimal(found[1]) * unit)) <= 1 << 60:
+            return size
+    raise ConfigError(
+        f"weight_budget is {_checks.brief(value)}: give a size such as 250MB, 1.5GB or 8GiB"
+    )

@@ -25,6 +25,10 @@ class Cut:
     cols: range
     gated: bool = False
 
+    @property
+    def shape(self) -> tuple[int, int]:
+        return sum(map(len, self.parts.values())), len(self.cols)
+
 
 def layer_cuts(args: ModelArgs, shard: Shard) -> dict[str, Cut]:
     dim, neurons = range(args.dim), shard.neurons

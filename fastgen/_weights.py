@@ -1,12 +1,16 @@
 """Loads one rank's share of a checkpoint into a back end's layout, a block at a time."""
 
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
 from fastgen._backends.base import Backend, Matrix
+from fastgen._batch import Batch
 from fastgen._model_args import ModelArgs
 from fastgen._quantized.packed import BITS, Packed
 from fastgen._sharding import Cut, Shard, layer_cuts, shard_of
@@ -16,14 +20,36 @@ from fastgen.errors import CheckpointError, ConfigError
 BLOCK_ELEMENTS = 1 << 24
 
 
+class Product(Protocol):
+    """Stands for a matrix that is not held whole, and does for it what `Backend.linear` does."""
+
+    @property
+    def rows(self) -> int: ...
+
+    @property
+    def cols(self) -> int: ...
+
+    def multiply(self, out: Tensor, x: Tensor, addend: Tensor | None, batch: Batch) -> None: ...
+
+
 @dataclass(frozen=True)
 class Layer:
     attention_norm: Tensor
     qkv: Matrix
     out: Matrix
     ffn_norm: Tensor
-    gate_up: Matrix
-    down: Matrix
+    gate_up: Matrix | Product
+    down: Matrix | Product
+
+
+class Offload(Protocol):
+    def walk(self, layers: list[Layer]) -> Iterable[Layer]:
+        """The layers of one step. Each is in memory until the next is asked for."""
+        ...
+
+    def traffic(self) -> tuple[int, int]:
+        """Of the step that was just launched: the bytes that it moved, and those that it needed."""
+        ...
 
 
 @dataclass(frozen=True)
@@ -34,66 +60,106 @@ class Weights:
     layers: list[Layer]
     norm: Tensor
     head: Matrix
+    offload: Offload | None = None
+
+    def walk(self) -> Iterable[Layer]:
+        return self.offload.walk(self.layers) if self.offload else self.layers
 
 
-def load_weights(source: Source, ops: Backend, progress: bool = False) -> Weights:
-    args = source.args
-    shard = shard_of(args, ops.ranks.rank, ops.ranks.size)
-    cuts = layer_cuts(args, shard)
-    tables = ["tok_embeddings"] + ["output"] * (not args.tied_output)
+class Loader:
+    """A `prefix` and a `Cut` name a matrix: "layers.3." and one of `cuts`, or "" and a table."""
 
-    def bytes_of(name: str, elements: int) -> int:
-        scheme = source.schemes.get(name)
-        return int(elements * (BITS[scheme] / 8 if scheme else ops.dtype.itemsize))
+    def __init__(self, source: Source, ops: Backend, progress: bool = False) -> None:
+        self.source, self.ops, self._progress = source, ops, progress
+        self.args = args = source.args
+        self.shard = shard_of(args, ops.ranks.rank, ops.ranks.size)
+        self.cuts = layer_cuts(args, self.shard)
+        names = ["tok_embeddings"] + ["output"] * (not args.tied_output)
+        self.tables = [Cut({name: self.shard.ids}, range(args.dim)) for name in names]
+        self.prefixes = [f"layers.{i}." for i in range(args.n_layers)]
+        self.advance: Callable[[int], object] = lambda size: None  # the progress bar, by bytes
 
-    size = sum(bytes_of(name, len(shard.ids) * args.dim) for name in tables) + sum(
-        bytes_of(f"layers.{i}.{name}", len(rows) * len(cut.cols))
-        for i in range(args.n_layers)
-        for cut in cuts.values()
-        for name, rows in cut.parts.items()
-    )
-    free = ops.free_memory()
-    ops.ranks.gather_ints(0)  # a host's ranks all look before any of them takes its share
-    if size > free:
-        raise ConfigError(
-            f"the weights need {size / 1e9:.1f} GB, and {free / 1e9:.1f} GB is free: "
-            "use --quantize, a smaller model or --dtype, or more ranks on more devices"
+    def size(self, prefix: str, cuts: Iterable[Cut]) -> int:
+        """In bytes, without the padding that a back end may add."""
+        return sum(
+            self._bytes(prefix + name, len(rows) * len(cut.cols))
+            for cut in cuts
+            for name, rows in cut.parts.items()
         )
 
-    def vector(name: str) -> Tensor:
-        assert isinstance(values := source.read(name), Tensor)
-        return values.to(ops.device, torch.float32, copy=True)
+    def total(self) -> int:
+        layers = sum(self.size(prefix, self.cuts.values()) for prefix in self.prefixes)
+        return self.size("", self.tables) + layers
 
-    def stack(prefix: str, cut: Cut) -> Matrix:
-        height, width = sum(map(len, cut.parts.values())), len(cut.cols)
-        step = max(1, BLOCK_ELEMENTS // (args.head_dim * width)) * args.head_dim
-        matrix, filled = None, 0
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        shown = {"unit": "B", "unit_scale": True, "disable": not self._progress}
+        with tqdm(desc="loading", total=self.total(), **shown) as bar:
+            silent, self.advance = self.advance, bar.update
+            yield
+            self.advance = silent
+
+    def blocks(self, prefix: str, cut: Cut) -> Iterator[tuple[int, Tensor | Packed]]:
+        """Each block of the stacked rows, after the index of its first."""
+        width, head_dim, filled = len(cut.cols), self.args.head_dim, 0
+        step = max(1, BLOCK_ELEMENTS // (head_dim * width)) * head_dim
+        layouts = []
         for name, rows in cut.parts.items():
             for start in range(0, len(rows), step):
-                block = source.read(prefix + name, rows[start : start + step], cut.cols)
-                like = block if isinstance(block, Packed) else None
-                matrix = matrix or ops.new_matrix(height, width, cut.gated, like)
-                if _layout(matrix.data) != _layout(block):
+                block = self.source.read(prefix + name, rows[start : start + step], cut.cols)
+                layouts.append(_layout(block))
+                if layouts[-1] != layouts[0]:
                     raise CheckpointError(
                         f"{prefix + name} is quantized unlike {next(iter(cut.parts))}, which has "
                         "the same input: use a checkpoint in which they share a scheme and groups"
                     )
-                ops.write_rows(matrix, filled, block)
+                yield filled, block
                 filled += len(block)
-                bar.update(bytes_of(prefix + name, len(block) * width))
-        return matrix or ops.new_matrix(0, width)
+                self.advance(self._bytes(prefix + name, len(block) * width))
 
-    def layer(prefix: str) -> Layer:
-        return Layer(
-            attention_norm=vector(prefix + "attention_norm"),
-            ffn_norm=vector(prefix + "ffn_norm"),
-            **{field: stack(prefix, cut) for field, cut in cuts.items()},
+    def matrix(self, prefix: str, cut: Cut) -> Matrix:
+        matrix = None
+        for first, block in self.blocks(prefix, cut):
+            like = block if isinstance(block, Packed) else None
+            matrix = matrix or self.ops.new_matrix(*cut.shape, cut.gated, like)
+            self.ops.write_rows(matrix, first, block)
+        return matrix or self.ops.new_matrix(*cut.shape)
+
+    def layer(self, prefix: str, **given: Matrix | Product) -> Layer:
+        """Loads the products that are not `given`."""
+        loaded = {k: self.matrix(prefix, cut) for k, cut in self.cuts.items() if k not in given}
+        norms = {name: self._vector(prefix + name) for name in ("attention_norm", "ffn_norm")}
+        return Layer(**norms, **loaded, **given)  # type: ignore[arg-type]
+
+    def weights(self, layers: list[Layer], offload: Offload | None = None) -> Weights:
+        ends = [self.matrix("", cut) for cut in self.tables]
+        norm = self._vector("norm")
+        return Weights(self.args, self.shard, ends[0], layers, norm, ends[-1], offload)
+
+    def _vector(self, name: str) -> Tensor:
+        assert isinstance(values := self.source.read(name), Tensor)
+        return values.to(self.ops.device, torch.float32, copy=True)
+
+    def _bytes(self, name: str, elements: int) -> int:
+        scheme = self.source.schemes.get(name)
+        return int(elements * (BITS[scheme] / 8 if scheme else self.ops.dtype.itemsize))
+
+
+def free_for_weights(ops: Backend) -> int:
+    free = ops.free_memory()
+    ops.ranks.gather_ints(0)  # a host's ranks all look before any of them takes its share
+    return free
+
+
+def load_weights(source: Source, ops: Backend, progress: bool = False) -> Weights:
+    loader = Loader(source, ops, progress)
+    if (size := loader.total()) > (free := free_for_weights(ops)):
+        raise ConfigError(
+            f"the weights need {size / 1e9:.1f} GB, and {free / 1e9:.1f} GB is free: "
+            "use --quantize, --offload layers, a smaller --dtype, or more ranks on more devices"
         )
-
-    with tqdm(desc="loading", total=size, unit="B", unit_scale=True, disable=not progress) as bar:
-        ends = [stack("", Cut({name: shard.ids}, range(args.dim))) for name in tables]
-        layers = [layer(f"layers.{i}.") for i in range(args.n_layers)]
-        return Weights(args, shard, ends[0], layers, vector("norm"), ends[-1])
+    with loader.loading():
+        return loader.weights([loader.layer(prefix) for prefix in loader.prefixes])
 
 
 def _layout(data: Tensor | Packed) -> object:

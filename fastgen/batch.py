@@ -84,5 +84,5 @@ def run(
         counts = launch.run(job, Path(output), overwrite)
     else:
         counts = jobs.run(job, Path(output), overwrite, ray, replicas or 1, ranks or 1)
-    stats = Stats([PhaseStats(*phase) for phase in counts.pop("phases")])
+    stats = Stats([PhaseStats(*phase) for phase in counts.pop("phases")], **counts.pop("footprint"))
     return Summary(**counts, stats=stats)

@@ -16,6 +16,7 @@ from fastgen import _adapters, _assemble, _checks, _choose, mp_utils
 from fastgen._adapters import Adapter
 from fastgen._checkpoint import locate, open_checkpoint
 from fastgen._engine.loop import Engine
+from fastgen._engine.tally import Tally
 from fastgen._model_args import ModelArgs
 from fastgen._options import Options
 from fastgen._ranks import Ranks
@@ -47,7 +48,7 @@ class FastGen:
         model_args: The model's shape.
         gen_args: The settings of a call that names none.
         max_seq_len: The most tokens that a prompt and its output may have together.
-        stats: The phases of the last call that ended.
+        stats: The phases and the memory of the last call that ended.
     """
 
     def __init__(
@@ -84,6 +85,9 @@ class FastGen:
         kv_dtype: str | None = None,
         lora: Mapping[str, str | os.PathLike[str]] | None = None,
         speculate: int = 0,
+        offload: str | None = None,
+        weight_budget: int | str | None = None,
+        mlp_density: float | None = None,
     ) -> Self:
         """Loads a folder or a Hugging Face id. docs/python.md describes each setting."""
         _checks.path("ckpt_dir", ckpt_dir, "a model's folder or a Hugging Face id")
@@ -101,6 +105,9 @@ class FastGen:
             quantize=quantize,
             kv_dtype=kv_dtype,
             speculate=speculate,
+            offload=offload,
+            weight_budget=weight_budget,
+            mlp_density=mlp_density,
         )
         if not isinstance(lora := {} if lora is None else lora, Mapping):
             raise ConfigError(f"lora is {_checks.brief(lora)}: give a dict of names and folders")
@@ -316,7 +323,7 @@ class FastGen:
 
     def _pieces(self, sample: Sample) -> Generator[Piece, None, None]:
         request, sent, ended = sample.request, 0, False
-        with self._submitted([request], Stats()) as engine:
+        with self._submitted([request], []) as engine:
             while not ended:
                 engine.run_until(lambda n=sent: request.finish_reason or request.delivered > n)
                 piece = sample.piece(sent)
@@ -326,7 +333,9 @@ class FastGen:
         yield piece
 
     def _run(self, requests: list[Request], graphs: bool = True) -> Stats:
-        stats = Stats()  # another thread may replace `self.stats` before the caller reads it
+        stats: list[
+            Stats
+        ] = []  # another thread may replace `self.stats` before the caller reads it
         with self._submitted(requests, stats) as engine:
             unfinished = requests[::-1]
 
@@ -336,26 +345,23 @@ class FastGen:
                 return not unfinished
 
             engine.run_until(done, graphs)
-        return stats
+        return stats[0]
 
     @contextmanager
-    def _submitted(self, requests: list[Request], stats: Stats) -> Iterator[Engine]:
-        """Cancels the requests on the way out, however that comes, and fills in `stats`."""
+    def _submitted(self, requests: list[Request], stats: list[Stats]) -> Iterator[Engine]:
+        """Cancels the requests on the way out, however that comes, and adds to `stats`."""
         engine, start = self._engine, time.perf_counter()
-        tokens, seconds = engine.tokens.copy(), engine.seconds.copy()
+        before = engine.tally.since(Tally())
         try:
             engine.submit(requests)
             yield engine
         finally:
             engine.cancel(requests)
-            stats.phases.extend(
-                PhaseStats(name, engine.tokens[name] - tokens[name], spent)
-                for name in ("prefill", "warmup", "graph", "eager")
-                if (spent := engine.seconds[name] - seconds[name]) > 0
-            )
+            tally = engine.tally.since(before)
             delivered = sum(r.delivered for r in requests if not r.scoring)
-            stats.phases.append(PhaseStats("total", delivered, time.perf_counter() - start))
-            self.stats = stats
+            total = PhaseStats("total", delivered, time.perf_counter() - start)
+            stats.append(Stats([*tally.phases(), total], **engine.footprint(tally)))
+            self.stats = stats[-1]
 
 
 def _one_each(name: str, values: Any, prompts: list[Any]) -> list[Any]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fastgen._backends.base import Backend, LowRank
+from fastgen._backends.base import Backend, LowRank, Matrix
 from fastgen._batch import RESULT_WIDTH, Batch
 from fastgen._model_args import ModelArgs
 from fastgen._weights import Weights
@@ -78,12 +78,15 @@ class Transformer:
             if low_rank := self._low_ranks[i].get(product):
                 addend = buffers.addend[: len(x) * weight.rows].view(len(x), weight.rows)
                 ops.low_rank(addend, x, low_rank, batch.state, slots)
-            ops.linear(out, x, weight, addend)
+            if isinstance(weight, Matrix):
+                ops.linear(out, x, weight, addend)
+            else:
+                weight.multiply(out, x, addend, batch)
 
         attend = ops.attention(batch)
         ops.embed(delta, weights.embedding, weights.shard.ids.start, batch)
         ops.all_reduce(delta)
-        for i, layer in enumerate(weights.layers):
+        for i, layer in enumerate(weights.walk()):
             pages, last = cache[i], i == len(weights.layers) - 1
             ops.add_norm(x, residual, delta, layer.attention_norm, eps, accumulate=i > 0)
             linear(qkv, x, "qkv")

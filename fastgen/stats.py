@@ -1,4 +1,4 @@
-"""Throughput by phase."""
+"""Throughput by phase, and what a call took of memory and of offloaded weights."""
 
 from dataclasses import dataclass, field
 
@@ -32,6 +32,32 @@ class PhaseStats:
 
 @dataclass(frozen=True)
 class Stats:
-    """The phases that took place during one call, with `total` last."""
+    """What one call took on this rank.
+
+    Attributes:
+        phases: Those that took place, with `total` last.
+        bytes_moved: Of offloaded weights, in all phases.
+        bytes_per_token: Moved for each token of the steps that only decode. A call without such
+            steps, as scoring is, spreads all its bytes over the tokens that it computed.
+        hit_rate: The share of the offloaded weights that those steps needed and found in memory,
+            or None without offloading.
+        memory: Bytes held as the call ended: allocated on a GPU, resident on a CPU.
+        peak_memory: The most that the process has held, loading included.
+    """
 
     phases: list[PhaseStats] = field(default_factory=list)
+    bytes_moved: int = 0
+    bytes_per_token: float = 0.0
+    hit_rate: float | None = None
+    memory: int = 0
+    peak_memory: int = 0
+
+    def _footprint(self) -> list[str]:
+        """Lines for people, on all but the phases."""
+        lines = [
+            f"[memory] now: {self.memory / 1e6:,.0f} MB - peak: {self.peak_memory / 1e6:,.0f} MB"
+        ]
+        if self.hit_rate is not None:
+            moved = f"moved per token: {self.bytes_per_token / 1e6:,.1f} MB"
+            lines.insert(0, f"[offload] {moved} - cache hit rate: {self.hit_rate:.1%}")
+        return lines if self.memory else []

@@ -19,6 +19,7 @@ from fastgen.errors import ConfigError
 
 # attend(out [tokens, heads, head_dim], qkv [tokens, heads + 2 kv_heads, head_dim], cache)
 Attend = Callable[[Tensor, Tensor, Tensor], None]
+Zeros = Callable[[tuple[int, ...], torch.dtype], Tensor]
 
 
 @dataclass(frozen=True)
@@ -86,10 +87,12 @@ class Backend(ABC):
     default_max_batch = 64
     steps_in_flight = 1
     can_capture = False
+    copies_neurons = True  # whether the sparse ops need room for one more layer's
 
     def __init__(self, device: torch.device, dtype: torch.dtype, ranks: Ranks) -> None:
         self.device, self.dtype, self.ranks = device, dtype, ranks
         self.activation_dtype = self.cache_dtype = dtype  # the cache may be set to int8 instead
+        self.offloads_to_host = device.type != "cpu"  # and not to disk
         self.verdicts: dict[str, str | None] = {}  # of the self-checks that it was chosen by
 
     def describe(self) -> str:
@@ -142,12 +145,18 @@ class Backend(ABC):
         return free - max(512 << 20, total // 25)  # for graphs, and for kernels not loaded yet
 
     def new_matrix(
-        self, rows: int, cols: int, gated: bool = False, like: Packed | None = None
+        self,
+        rows: int,
+        cols: int,
+        gated: bool = False,
+        like: Packed | None = None,
+        zeros: Zeros | None = None,
     ) -> Matrix:
-        """An empty matrix: dense, or quantized in the same way as the rows of `like`."""
+        """An empty matrix, from `zeros` if given: dense, or quantized as the rows of `like` are."""
+        zeros = zeros or self.zeros
         if like is None:
-            return Matrix(self.zeros((rows, cols), self.dtype), rows, cols, gated)
-        data = like.with_tensors([self.zeros((rows, t.shape[1]), t.dtype) for t in like.tensors])
+            return Matrix(zeros((rows, cols), self.dtype), rows, cols, gated)
+        data = like.with_tensors([zeros((rows, t.shape[1]), t.dtype) for t in like.tensors])
         if like.order is not None:
             data = replace(data, order=like.order.to(self.device, copy=True))
         return Matrix(data, rows, cols, gated)
@@ -157,6 +166,16 @@ class Backend(ABC):
         parts = block.tensors if isinstance(block, Packed) else [block]
         for target, part in zip(matrix.tensors, parts, strict=True):
             target[first : first + len(part)] = part
+
+    def helper(self) -> "Backend":
+        """One whose `write_rows` another thread may call while this one computes."""
+        return self
+
+    def read_rows(self, out: Tensor, targets: Tensor, file: int, start: int, rows: Tensor) -> None:
+        """Fills `out[targets]`, on a CPU, with some rising `rows` of those at `start` in a file."""
+        data = out.flatten(1).view(torch.uint8).numpy()
+        for target, row in zip(targets.tolist(), rows.tolist(), strict=True):
+            _host.read_into(data[target].data, file, start + row * data.shape[1])
 
     def place_low_rank(self, weights: LowRank) -> LowRank:
         """A copy in this back end's layout, whose memory is freed when it is dropped."""
@@ -181,6 +200,10 @@ class Backend(ABC):
     def capture(self, step: Callable[[], None]) -> Graph:
         """Records `step`. It may also be run, which does no harm: a step is idempotent."""
         raise NotImplementedError(f"the {self.name} back end has no graphs")
+
+    def on_host(self, call: Callable[[], None]) -> None:
+        """Runs Python between two ops. Only the CPU's graphs can repeat that."""
+        call()
 
     def forget_graphs(self) -> None:
         """No graph that was captured so far will be replayed again, or is running."""
@@ -234,6 +257,30 @@ class Backend(ABC):
         self, out: Tensor, x: Tensor, weights: LowRank, state: State, slots: Tensor
     ) -> None:
         """What the adapter of each row's slot adds to a product. Zeros where it has none."""
+
+    @abstractmethod
+    def choose_neurons(self, gate: Tensor, addend: Tensor | None, keep: int, batch: Batch) -> None:
+        """SiLU in place. A token after its prompt keeps its `keep` largest values, and their ties.
+
+        The rows are the batch's tokens or, if fewer, its outputs. Here and in `sparse_up`, `addend`
+        is that of a whole gated matrix.
+        """
+
+    @abstractmethod
+    def sparse_up(
+        self, out: Tensor, x: Tensor, pool: Tensor, places: Tensor, addend: Tensor | None
+    ) -> None:
+        """Multiplies the chosen gates in `out` by the up projection of `x`.
+
+        Neuron n has its up and its down weights in `pool[places[n]]`, which is [2, dim]. One that
+        no row chose has the place -1.
+        """
+
+    @abstractmethod
+    def sparse_down(
+        self, out: Tensor, x: Tensor, pool: Tensor, places: Tensor, addend: Tensor | None
+    ) -> None:
+        """The down projection of what `sparse_up` made, plus `addend`."""
 
     @abstractmethod
     def rope_cache(

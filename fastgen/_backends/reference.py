@@ -59,6 +59,29 @@ class ReferenceBackend(Backend):
             parts = list(map(F.linear, lows, up.split(weights.sizes)))
             out.copy_(torch.where(seats == seat, torch.cat(parts, dim=1), out))
 
+    def choose_neurons(self, gate: Tensor, addend: Tensor | None, keep: int, batch: Batch) -> None:
+        width = gate.shape[1]
+        values = F.silu((gate if addend is None else gate + addend[:, :width]).float())
+        sparse = batch.positions >= batch.state.table[batch.token_slots, Setting.PROMPT_LENGTH]
+        if len(gate) < len(sparse):
+            sparse = sparse[batch.output_tokens]
+        least = values.abs().topk(keep, sorted=False).values.amin(1, keepdim=True)
+        gate.copy_(torch.where(sparse[:, None] & (values.abs() < least), 0, values))
+
+    def sparse_up(
+        self, out: Tensor, x: Tensor, pool: Tensor, places: Tensor, addend: Tensor | None
+    ) -> None:
+        up = F.linear(x, _in_order(pool[:, 0], places))
+        if addend is not None:
+            up = up + addend[:, len(places) :]
+        out.copy_(torch.where(out == 0, 0, out * up))
+
+    def sparse_down(
+        self, out: Tensor, x: Tensor, pool: Tensor, places: Tensor, addend: Tensor | None
+    ) -> None:
+        product = x @ _in_order(pool[:, 1], places)
+        out.copy_(product if addend is None else product + addend)
+
     def rope_cache(
         self, qkv: Tensor, cache: Tensor, kv_heads: int, angles: Tensor, batch: Batch
     ) -> None:
@@ -104,6 +127,11 @@ class ReferenceBackend(Backend):
 
 def _dense(rows: Tensor | Packed) -> Tensor:
     return rows.dequantize() if isinstance(rows, Packed) else rows
+
+
+def _in_order(rows: Tensor, places: Tensor) -> Tensor:
+    """A row for every neuron, so that no sum's order depends on the pool. The absent meet zeros."""
+    return rows[places.clamp(min=0)]
 
 
 def _read(cache: Tensor, pages: Tensor) -> Tensor:

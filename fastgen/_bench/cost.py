@@ -9,6 +9,7 @@ from fastgen._backends.base import Matrix
 from fastgen._engine.runner import Runner
 from fastgen._model_args import ModelArgs
 from fastgen._quantized.packed import BITS, Packed
+from fastgen._weights import Product
 
 
 @dataclass(frozen=True)
@@ -55,8 +56,8 @@ def cost_of(runner: Runner, adapter: Adapter | None) -> Cost:
     """For the formats that `runner` holds, with every request on `adapter`."""
     ops, weights, args = runner.ops, runner.model._weights, runner.model.args
 
-    def size(matrix: Matrix) -> float:
-        packed = matrix.data
+    def size(matrix: Matrix | Product) -> float:
+        packed = matrix.data if isinstance(matrix, Matrix) else None
         return BITS[packed.scheme] / 8 if isinstance(packed, Packed) else ops.dtype.itemsize
 
     matrices = [m for x in weights.layers for m in (x.qkv, x.out, x.gate_up, x.down)]

@@ -5,9 +5,9 @@ import time
 from dataclasses import dataclass
 from itertools import pairwise
 
+from fastgen import _memory
 from fastgen._adapters import Adapter
 from fastgen._assemble import Assembly
-from fastgen._bench import memory
 from fastgen._scheduling.request import Request
 from fastgen.config import GenArgs
 from fastgen.errors import ConfigError
@@ -98,7 +98,7 @@ class Workload:
                 ticks.append(time.perf_counter())
             return len(ticks) > point.output_length
 
-        memory.reset_peak(ops.device)
+        _memory.reset_peak(ops.device)
         ops.ranks.gather_ints(0)  # so that no rank's clock counts a wait for another
         start = time.perf_counter()
         try:
@@ -112,7 +112,9 @@ class Workload:
         if made != point.batch * point.output_length:
             raise AssertionError("part of the batch missed a timed step")
         steps = [after - before for before, after in pairwise(ticks)]
-        return Trial(first_tokens, steps, keys, max(ops.ranks.gather_ints(memory.peak(ops.device))))
+        return Trial(
+            first_tokens, steps, keys, max(ops.ranks.gather_ints(_memory.peak(ops.device)))
+        )
 
     @property
     def _cache_tokens(self) -> int:

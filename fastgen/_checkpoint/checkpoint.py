@@ -10,13 +10,11 @@ from typing import Self
 import torch
 
 from fastgen._checkpoint.quantized import Quantized
-from fastgen._checkpoint.tensor_files import Stored, TensorFile
+from fastgen._checkpoint.tensor_files import Stored
 from fastgen._model_args import ModelArgs, tensor_shapes
 from fastgen._quantized.packed import Packed
 from fastgen.errors import CheckpointError
 
-# Releasing pages costs up to a millisecond, so small tensors share one release.
-_RELEASE_AFTER_BYTES = 8 << 20
 _STACKED = (("wq", "wk", "wv"), ("w1", "w3"))  # the loader makes one matrix of each
 
 
@@ -85,8 +83,6 @@ class Checkpoint:
         self.schemes = _schemes(sources)
         self._shapes = tensor_shapes(args)
         self._sources = dict(sources)
-        self._touched: set[TensorFile] = set()
-        self._touched_bytes = 0
         self._buffer: torch.Tensor | None = None
         weights: Counter[torch.dtype] = Counter()
         for name, shape in self._shapes.items():
@@ -110,16 +106,12 @@ class Checkpoint:
             raise ValueError(f"{name} has no columns")
         spans = [_span(asked, size) for asked, size in zip((rows, cols), shape, strict=False)]
         if isinstance(source, Quantized):
-            self._release_if_due()
-            self._touched.update(part.file for part in source.parts.values())
-            self._touched_bytes += len(spans[0]) * shape[1]
             return (source.packed if name in self.schemes else source.dense)(*spans)
         return (self._rotated if source.rotates_pairs else self._joined)(source, spans)
 
     def close(self) -> None:
-        self._release()
-        self._sources.clear()
-        self._buffer = None
+        """The files close with their last user, so a `copy.copy` of this stays open."""
+        self._sources, self._buffer = {}, None
 
     def __enter__(self) -> Self:
         return self
@@ -131,8 +123,7 @@ class Checkpoint:
         """A view where one part holds the whole slice, else a copy made a part at a time."""
         axis = source.axis
         for offset, piece in self._pieces(source, spans):
-            # Early safetensors files did not align their data.
-            if piece.shape[axis] == len(spans[axis]) and piece.data_ptr() % piece.itemsize == 0:
+            if piece.shape[axis] == len(spans[axis]):
                 return piece
             block = self._block(spans, piece.dtype)
             block.narrow(axis, offset, piece.shape[axis]).copy_(piece)
@@ -159,28 +150,17 @@ class Checkpoint:
 
     def _pieces(self, source: Source, spans: list[range]) -> Iterator[tuple[int, torch.Tensor]]:
         """Each part's share of the slice, with its offset in the slice along the split axis."""
-        wanted, end = spans[source.axis], 0
-        index = [slice(span.start, span.stop) for span in spans]
+        wanted, end, own = spans[source.axis], 0, list(spans)
         for part in source.parts:
             begin, end = end, end + part.shape[source.axis]
             start, stop = max(begin, wanted.start), min(end, wanted.stop)
             if start < stop or (start == stop and not wanted):
-                self._release_if_due()
-                index[source.axis] = slice(start - begin, stop - begin)
-                piece = part.file.view(part.name)[tuple(index)]
-                self._touched.add(part.file)
-                # A few columns of a row bring in the pages around them, so count whole rows.
-                self._touched_bytes += len(piece) * math.prod(part.shape[1:]) * piece.itemsize
-                yield start - wanted.start, piece
-
-    def _release_if_due(self) -> None:
-        if self._touched_bytes > _RELEASE_AFTER_BYTES:
-            self._release()
-
-    def _release(self) -> None:
-        while self._touched:
-            self._touched.pop().release()
-        self._touched_bytes = 0
+                own[source.axis] = range(start - begin, stop - begin)
+                piece = part.view(own[0])
+                yield (
+                    start - wanted.start,
+                    piece[:, own[1].start : own[1].stop] if own[1:] else piece,
+                )
 
 
 def _schemes(sources: Mapping[str, Source | Quantized]) -> dict[str, str]:

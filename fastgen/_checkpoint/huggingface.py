@@ -241,11 +241,5 @@ def _same_weights(a: Stored, b: Stored, block: int = 1024) -> bool:
         return True
     if (a.shape, a.dtype) != (b.shape, b.dtype) or len(a.shape) != 2 or isinstance(a.dtype, str):
         return False
-    for start in range(0, a.shape[0], block):
-        rows = slice(start, start + block)
-        same = torch.equal(a.file.view(a.name)[rows], b.file.view(b.name)[rows])
-        a.file.release()
-        b.file.release()
-        if not same:
-            return False
-    return True
+    blocks = (range(a.shape[0])[start : start + block] for start in range(0, a.shape[0], block))
+    return all(torch.equal(a.view(rows), b.view(rows)) for rows in blocks)

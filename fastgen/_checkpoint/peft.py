@@ -172,12 +172,11 @@ def _scale(config: Config, module: str, rank: int) -> float:
 def _values(tensor: Stored, scale: float) -> Tensor:
     """A copy, so that the file may change or go once it has been read."""
     where = f"{tensor.file.path}: {tensor.name}"
-    view = tensor.file.view(tensor.name)
-    if isinstance(tensor.dtype, str) or not view.is_floating_point():
+    if isinstance(tensor.dtype, str):
         raise CheckpointError(
             f"{where} is stored as {tensor.dtype}: save it in float32, float16 or bfloat16"
         )
-    values = view.float() * scale
+    values = tensor.view().float() * scale
     if not values.abs().max() <= _LARGEST:
         raise CheckpointError(
             f"{where} has a value that is huge or not finite: "

@@ -34,8 +34,6 @@ class Quantized(ABC):
         self.rows, self.cols = shape
         self.parts: dict[str, Stored] = {}
         self._take_parts(settings)
-        for file in {part.file for part in self.parts.values()}:
-            file.release()
 
     @abstractmethod
     def packed(self, rows: range, cols: range) -> Packed: ...
@@ -67,7 +65,7 @@ class Quantized(ABC):
             )
 
     def _view(self, part: str) -> Tensor:
-        return self.parts[part].file.view(self.parts[part].name)
+        return self.parts[part].view()
 
     def _fail(self, part: str, problem: str) -> NoReturn:
         path = self.parts[part].file.path if part in self.parts else self._path

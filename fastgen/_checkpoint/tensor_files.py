@@ -1,147 +1,166 @@
-"""One file of tensors, mapped into memory: safetensors, or an archive from `torch.save`."""
+"""One file of tensors: safetensors, or an archive from `torch.save`.
 
-import ctypes
+Only the rows that are asked for are mapped into memory. Both formats' own readers map the whole
+file, which the system refuses where it is larger than the memory or than a limit on the process.
+"""
+
+import errno
+import json
+import math
 import mmap
+import os
 import re
+import struct
 import sys
 import warnings
+import weakref
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
 
 import torch
-from safetensors import SafetensorError, safe_open
+from torch import Tensor
 
 from fastgen._files import diagnose
 from fastgen.errors import CheckpointError
 
-_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_DTYPES = _FLOATS | {"U8": torch.uint8, "I8": torch.int8, "I32": torch.int32, "I64": torch.int64}
+_LONGEST_HEADER = 100_000_000  # the limit that safetensors sets
+_REWRITE = "load it with torch.load(weights_only=True) and write it again with torch.save"
 
 
-class TensorFile(Protocol):
-    path: Path
+class TensorFile:
+    """Held open, so that it outlives a new download under its name."""
 
-    def view(self, name: str) -> torch.Tensor:
-        """A tensor whose pages are read from the file when they are first touched."""
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor).atexit = False
+        self.size, _ = self._opened_as = self._state()
 
-    def release(self) -> None:
-        """Stop counting the pages touched so far against this process."""
+    def map(self, start: int, size: int) -> Tensor:
+        """Bytes that are read when they are first touched, and unmapped with their last view."""
+        if self._state() != self._opened_as:
+            raise CheckpointError(f"{self.path} changed while it was in use: load the model again")
+        skipped = start % mmap.ALLOCATIONGRANULARITY
+        try:
+            pages = mmap.mmap(
+                self._descriptor, skipped + size, access=mmap.ACCESS_COPY, offset=start - skipped
+            )
+        except OSError as error:
+            raise _unreadable(self.path, error) from error
+        return torch.frombuffer(pages, dtype=torch.uint8, offset=skipped)
+
+    def _state(self) -> tuple[int, int]:
+        status = os.fstat(self._descriptor)
+        return status.st_size, status.st_mtime_ns
 
 
 @dataclass(frozen=True)
 class Stored:
-    """A tensor in a file. `dtype` is a string where it is not one that fastgen runs."""
+    """A tensor in a file. `dtype` is a string where it is not one that fastgen computes in."""
 
     file: TensorFile
     name: str
     shape: tuple[int, ...]
     dtype: torch.dtype | str
+    _element: torch.dtype | None
+    _start: int
+    _strides: tuple[int, ...]
+
+    def view(self, rows: range | None = None) -> Tensor:
+        """Do not write to it."""
+        assert (dtype := self._element) is not None
+        shape, start = self.shape, self._start
+        if rows is not None:
+            shape = (len(rows), *shape[1:])
+            start += rows.start * self._strides[0] * dtype.itemsize
+        if 0 in shape:
+            return torch.empty(shape, dtype=dtype, device="cpu")
+        count = 1 + sum((n - 1) * stride for n, stride in zip(shape, self._strides, strict=True))
+        data = self.file.map(start, count * dtype.itemsize)
+        if start % dtype.itemsize:  # early safetensors files did not align their data
+            data = data.clone()
+        return data.view(dtype).as_strided(shape, self._strides)
 
 
 def open_tensors(path: Path) -> dict[str, Stored]:
     """List the tensors in `path`, without reading their data."""
     if problem := diagnose(path):
         raise CheckpointError(f"{path} {problem}")
-    return (_Safetensors(path) if path.suffix == ".safetensors" else _Archive(path)).list()
+    try:
+        return (_safetensors if path.suffix == ".safetensors" else _archive)(TensorFile(path))
+    except CheckpointError:
+        raise
+    except Exception as error:  # A damaged pickle or header can raise anything.
+        raise _unreadable(path, error) from error
 
 
-class _Safetensors:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._handle: Any = None
-
-    def list(self) -> dict[str, Stored]:
-        handle, tensors = self._open(), {}
-        for name in handle.offset_keys():
-            header = handle.get_slice(name)
-            dtype = _DTYPES.get(header.get_dtype(), header.get_dtype())
-            tensors[name] = Stored(self, name, tuple(header.get_shape()), dtype)
-        return tensors
-
-    def view(self, name: str) -> torch.Tensor:
-        return self._open().get_tensor(name)
-
-    def release(self) -> None:
-        self._handle = None  # The mapping goes with its last view.
-
-    def _open(self) -> Any:
-        if self._handle is None:
-            try:
-                self._handle = safe_open(self.path, framework="pt")
-            except (SafetensorError, OSError, RuntimeError, MemoryError) as error:
-                raise _unreadable(self.path, error) from error
-        return self._handle
+def _safetensors(file: TensorFile) -> dict[str, Stored]:
+    """The length of a JSON header, the header, and the tensors' bytes with no gap."""
+    with file.path.open("rb") as stream:
+        length = int.from_bytes(stream.read(8), "little")
+        header = json.loads(stream.read(min(length, file.size, _LONGEST_HEADER)))
+    header.pop("__metadata__", None)
+    tensors, filled = {}, 0
+    for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+        (start, stop), shape, kind = entry["data_offsets"], tuple(entry["shape"]), entry["dtype"]
+        element = _DTYPES.get(kind)
+        if (
+            not all(type(n) is int and n >= 0 for n in (start, stop, stop - start, *shape))
+            or start != filled
+            or (element and stop - start != math.prod(shape) * element.itemsize)
+        ):
+            raise ValueError(f"the header misplaces {name}")
+        strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        dtype = _FLOATS.get(kind, str(kind))
+        tensors[name] = Stored(file, name, shape, dtype, element, 8 + length + start, strides)
+        filled = stop
+    if 8 + length + filled != file.size:
+        raise ValueError("the header does not fit the file's size")
+    return tensors
 
 
-class _Archive:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._tensors: dict[str, torch.Tensor] = {}
-        self._start, self._stop = sys.maxsize, 0
-
-    def list(self) -> dict[str, Stored]:
-        try:
-            _check_mappable(self.path)
-            with warnings.catch_warnings(action="ignore"):  # They would precede the one-line error.
-                state = torch.load(self.path, self._note_storage, weights_only=True, mmap=True)
-        except CheckpointError:
-            raise
-        except Exception as error:  # A damaged pickle can raise anything.
-            raise _unreadable(self.path, error) from error
-        if not isinstance(state, dict):
+def _archive(file: TensorFile) -> dict[str, Stored]:
+    path, records = file.path, _raw_records(file.path)
+    with warnings.catch_warnings(action="ignore"):  # They would precede the one-line error.
+        state = torch.load(path, "meta", weights_only=True, mmap=False)
+    if not isinstance(state, dict):
+        raise CheckpointError(f"{path} is not a state dict: save the model's weights alone")
+    tensors = {}
+    for name, value in state.items():
+        plain = isinstance(value, Tensor) and value.layout == torch.strided
+        # torch works this out from how it lays an archive out, which another packer does not keep.
+        start = getattr(value.untyped_storage(), "_checkpoint_offset", None) if plain else None
+        if start is None or not isinstance(name, str):
             raise CheckpointError(
-                f"{self.path} is not a state dict: save the model's weights alone"
+                f"{path}: {name!r} is not a plain tensor: save the model's weights alone"
             )
-        tensors = {}
-        for name, value in state.items():
-            if not (isinstance(name, str) and isinstance(value, torch.Tensor) and _is_dense(value)):
-                raise CheckpointError(
-                    f"{self.path}: {name!r} is not a plain tensor: save the model's weights alone"
-                )
-            dtype = value.dtype if value.dtype in _DTYPES.values() else str(value.dtype)
-            tensors[name] = Stored(self, name, tuple(value.shape), dtype)
-            self._tensors[name] = value.detach()
-        return tensors
-
-    def view(self, name: str) -> torch.Tensor:
-        return self._tensors[name]
-
-    def release(self) -> None:
-        # Mapping the file afresh would unpickle it again, which takes longer than reading a block.
-        # The pages are clean, so dropping them loses nothing and they stay in the system's cache.
-        if self._start < self._stop and sys.platform != "win32":
-            start = self._start - self._start % mmap.PAGESIZE
-            size = ctypes.c_size_t(self._stop - start)
-            ctypes.CDLL(None).madvise(ctypes.c_void_p(start), size, mmap.MADV_DONTNEED)
-
-    def _note_storage(self, storage: Any, _device: str) -> Any:
-        """Keep each storage on the CPU, and learn which addresses the file's mapping spans."""
-        if storage.nbytes():
-            self._start = min(self._start, storage.data_ptr())
-            self._stop = max(self._stop, storage.data_ptr() + storage.nbytes())
-        return storage
+        if records.get(start) != value.untyped_storage().nbytes():
+            raise CheckpointError(f"{path} was repacked, or is damaged: {_REWRITE}")
+        start += value.storage_offset() * value.itemsize
+        dtype = value.dtype if value.dtype in _FLOATS.values() else str(value.dtype)
+        shape, strides = tuple(value.shape), value.stride()
+        tensors[name] = Stored(file, name, shape, dtype, value.dtype, start, strides)
+    return tensors
 
 
-def _is_dense(tensor: torch.Tensor) -> bool:
-    return tensor.layout == torch.strided and tensor.is_cpu
-
-
-def _check_mappable(path: Path) -> None:
-    """Refuse archives that do not hold the tensors' raw bytes. torch would map them anyway."""
+def _raw_records(path: Path) -> dict[int, int]:
+    """The size of each record, by where its data starts. Refuses any but raw, native bytes."""
     with path.open("rb") as file:
-        is_bare_pickle = file.read(1) == b"\x80"
-    if not is_bare_pickle:
-        with zipfile.ZipFile(path) as archive:
-            records = archive.infolist()
-            orders = {archive.read(r) for r in records if r.filename.endswith("/byteorder")}
-        compressed = any(r.compress_type for r in records if "/data/" in r.filename)
-        if not compressed and orders <= {sys.byteorder.encode()}:
-            return
-    raise CheckpointError(
-        f"{path} is an old, compressed or byte-swapped torch file: "
-        "load it with torch.load(weights_only=True) and write it again with torch.save"
-    )
+        if file.read(1) != b"\x80":  # which begins a bare pickle
+            archive = zipfile.ZipFile(file)
+            records = [r for r in archive.infolist() if "/data/" in r.filename]
+            orders = {archive.read(n) for n in archive.namelist() if n.endswith("/byteorder")}
+            if not any(r.compress_type for r in records) and orders <= {sys.byteorder.encode()}:
+                sizes = {}
+                for record in records:
+                    file.seek(record.header_offset + 26)  # the lengths of its name and its extras
+                    lengths = struct.unpack("<HH", file.read(4))
+                    sizes[file.tell() + sum(lengths)] = record.file_size
+                return sizes
+    raise CheckpointError(f"{path} is an old, compressed or byte-swapped torch file: {_REWRITE}")
 
 
 def _unreadable(path: Path, error: Exception) -> CheckpointError:
@@ -150,8 +169,12 @@ def _unreadable(path: Path, error: Exception) -> CheckpointError:
             f"is a pickle that names {named[1]}, which could run code: "
             "use a copy that holds tensors alone, such as safetensors"
         )
-    elif isinstance(error, MemoryError) or "Cannot allocate memory" in str(error):
-        problem = "cannot be mapped into memory: raise `ulimit -v`, add swap or use smaller shards"
+    elif isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM:
+        problem = (
+            "cannot be mapped into memory: raise the process's limit, or lower --weight-budget"
+        )
+    elif isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
+        problem = f"cannot be read ({error.strerror}): check the disk, and the limit on open files"
     else:
         problem = "is cut short or damaged: download it again"
     return CheckpointError(f"{path} {problem}")

@@ -77,6 +77,8 @@ def run(given: argparse.Namespace) -> int:
         signal.signal(signal.SIGTERM, previous)
     for phase in summary.stats.phases:
         log.info("%s", phase.show())
+    for line in summary.stats._footprint():
+        log.info("%s", line)
     log.info(
         f"{summary.rows:,} rows, {summary.errors:,} of them bad; {summary.computed:,} new answers "
         f"and {summary.reused:,} earlier ones are in {given.output}"

@@ -7,7 +7,7 @@ import argparse
 from dataclasses import fields, replace
 from typing import Any
 
-from fastgen._options import CHOICES, Options
+from fastgen._options import CHOICES, DEFAULT_DENSITY, Options
 from fastgen.config import GenArgs
 from fastgen.errors import ConfigError
 
@@ -54,6 +54,22 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
         type=int,
         metavar="K",
         help="guess up to K tokens a step from the context; try 15 (default: 0)",
+    )
+    add(
+        "--offload",
+        choices=CHOICES["offload"],
+        help="for a model larger than memory: stream whole layers, or approximate with few neurons",
+    )
+    add(
+        "--weight-budget",
+        metavar="SIZE",
+        help="with --offload, each rank's room for weights, as in 4GB (default: half of the free)",
+    )
+    add(
+        "--mlp-density",
+        type=float,
+        metavar="X",
+        help=f"with --offload sparse, the share of neurons kept (default: {DEFAULT_DENSITY})",
     )
 
 

@@ -98,8 +98,10 @@ class _Session:
             print(text, end=end, flush=True, file=sys.stderr if error else sys.stdout)
 
     def say_stats(self) -> None:
-        for phase in self.answerer.stats().phases:
+        for phase in (stats := self.answerer.stats()).phases:
             self.say(phase.show(), error=self.given.json)
+        for line in stats._footprint():
+            self.say(line, error=True)
 
 
 def _talk(session: _Session) -> int:

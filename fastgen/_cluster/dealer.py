@@ -43,6 +43,7 @@ class _Hand:
     pace: int = 0  # what a call has lately finished
     tokens: int = 0
     phases: list[tuple[str, int, float]] = field(default_factory=list)
+    footprint: dict[str, Any] = field(default_factory=dict)
 
     @property
     def appetite(self) -> int:
@@ -95,6 +96,12 @@ class Dealer:
             seconds[name] = seconds.get(name, 0) + time
         return [(name, tokens[name], time) for name, time in seconds.items()]
 
+    def footprint(self) -> dict[str, Any]:
+        """That of the replica which took the most memory."""
+        return max(
+            (h.footprint for h in self._hands), key=lambda f: f.get("peak_memory", 0), default={}
+        )
+
     def close(self) -> None:
         for replica in self._replicas:
             replica.close()
@@ -132,7 +139,7 @@ class Dealer:
         results: list[Result] = []
         while hand.calls and hand.calls[0].done():
             try:
-                finished, hand.tokens, hand.phases = hand.calls.popleft().result()
+                finished, hand.tokens, hand.phases, hand.footprint = hand.calls.popleft().result()
             except RankError as death:
                 return results + self._bury(hand, death)
             for result in finished:

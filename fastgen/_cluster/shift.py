@@ -8,6 +8,7 @@ from fastgen._jobs.worker import LocalWorker
 from fastgen.generate import FastGen
 
 SECONDS = 0.25  # long beside a call's own cost, and short beside the time between saves
+Phases = list[tuple[str, int, float]]
 
 
 class Shift:
@@ -20,8 +21,8 @@ class Shift:
         """What it runs on, and how many samples at once."""
         return self._description, self._gen._engine.scheduler.max_batch
 
-    def work(self, tasks: list[Task]) -> tuple[list[Result], int, list[tuple[str, int, float]]]:
-        """The results of this call, and the tokens and phases so far."""
+    def work(self, tasks: list[Task]) -> tuple[list[Result], int, Phases, dict[str, Any]]:
+        """The results of this call, and the tokens, phases and footprint so far."""
         self._owed += sum(len(task.samples) for task in tasks)
         results, deadline, late = list[Result](), time.monotonic() + SECONDS, 0
         while self._owed and not late:
@@ -30,4 +31,4 @@ class Shift:
             self._owed, self._tokens = self._owed - len(report.results), report.tokens
             # All ranks must take the same steps, so they go by the first one's clock.
             late = self._gen._ranks.gather_ints(int(time.monotonic() > deadline))[0]
-        return results, self._tokens, self._worker.phases()
+        return results, self._tokens, self._worker.phases(), self._worker.footprint()

@@ -2,9 +2,10 @@
 
 import os
 import threading
-from collections import Counter, defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +15,7 @@ from fastgen._backends.base import Mark
 from fastgen._batch import TOP_IDS, TOP_VALUES
 from fastgen._engine.lockstep import Lockstep
 from fastgen._engine.runner import Runner, Step
+from fastgen._engine.tally import Tally
 from fastgen._ranks import Ranks
 from fastgen._scheduling.request import Request
 from fastgen._scheduling.scheduler import Scheduler
@@ -29,8 +31,8 @@ class Engine:
 
     def __init__(self, runner: Runner, scheduler: Scheduler) -> None:
         self.runner, self.scheduler = runner, scheduler
-        self.tokens: Counter[str] = Counter()  # by phase, since the start
-        self.seconds: defaultdict[str, float] = defaultdict(float)
+        self.tally = Tally()  # since the start
+        self._offloads = runner.model._weights.offload is not None
         self._ops, self._closed = runner.ops, False
         self._lockstep = Lockstep(runner.ops.ranks)
         self._live: dict[Request, None] = {}  # in the order of submission
@@ -63,6 +65,9 @@ class Engine:
         use_graphs = may_replay(self._ops.ranks, use_graphs)
         while not done():
             self._turn(lambda: None if done() else self._step(use_graphs))
+
+    def footprint(self, tally: Tally) -> dict[str, Any]:
+        return tally.footprint(self._ops.device, self._offloads)
 
     def close(self) -> None:
         """Cancels everything, and frees the device even if an open stream still holds `self`."""
@@ -169,14 +174,16 @@ class Engine:
             row += len(draft.tokens)
             self.scheduler.settle(draft)
 
-        seconds = start.elapsed_time(step.end) / 1000
+        tally, seconds = self.tally, start.elapsed_time(step.end) / 1000
         if step.capture:
-            self.seconds["warmup"] += (
+            tally.seconds["warmup"] += (
                 warmup := step.capture[0].elapsed_time(step.capture[1]) / 1000
             )
             seconds -= warmup
-        self.seconds[step.phase] += seconds
-        self.tokens[step.phase] += prompt_tokens if step.phase == "prefill" else delivered
+        tally.seconds[step.phase] += seconds
+        tally.tokens[step.phase] += prompt_tokens if step.phase == "prefill" else delivered
+        tally.moved[step.phase] += step.traffic[0]
+        tally.needed[step.phase] += step.traffic[1]
 
     def _deliver(self, request: Request, token: int, results: NDArray[np.int32], row: int) -> None:
         if (count := request.args.logprobs) is not None:

@@ -32,6 +32,7 @@ class Step:
     results: NDArray[np.int32]
     end: Mark
     capture: tuple[Mark, Mark] | None
+    traffic: tuple[int, int]  # the bytes of offloaded weights that it moved, and that it needed
 
 
 @dataclass
@@ -73,7 +74,7 @@ class Runner:
         )
 
     def launch(self, plan: Plan, use_graphs: bool) -> Step:
-        """Queues a step. Nothing here waits for the device, a first capture aside."""
+        """Queues a step. Nothing here waits for the device, but a capture or a sparse MLP."""
         if not self.model._low_ranks:  # the last change of adapters failed
             self.seat(self.seats)
         ops, staging = self.ops, next(self._stagings)
@@ -106,7 +107,9 @@ class Runner:
         staging.results[:size].copy_(self._results[:size], non_blocking=True)
         results = staging.results.numpy()[:size].reshape(-1, RESULT_WIDTH)
         phase = "graph" if replaying else "eager" if decoding else "prefill"
-        return Step(plan, phase, results, ops.mark(), capture)
+        offload = self.model._weights.offload
+        traffic = offload.traffic() if offload else (0, 0)
+        return Step(plan, phase, results, ops.mark(), capture, traffic)
 
     def seat(self, seats: list[Adapter | None]) -> None:
         """Replaces the adapters, while no step is in flight. Graphs hold their addresses.

@@ -12,7 +12,7 @@ from typing import Any
 from fastgen import _checks
 from fastgen._checkpoint import hub, huggingface, meta
 from fastgen._jobs.job import Job
-from fastgen._options import Options
+from fastgen._options import DEFAULT_DENSITY, Options
 from fastgen._text.load import find_tokenizer
 from fastgen.config import GenArgs
 from fastgen.errors import CheckpointError
@@ -61,6 +61,10 @@ def of_settings(job: Job) -> dict[str, Any]:
     )
     given |= {k: v for k, v in job.engine.items() if k not in _BY_CONTENT and v != "auto"}
     usual |= vars(Options())
+    if given.get("offload") == "layers":  # it changes no result, unlike sparse
+        del given["offload"]
+    if given.get("offload") == "sparse" and given.get("mlp_density") is None:
+        given["mlp_density"] = DEFAULT_DENSITY
     changed = {
         name: value
         for name, value in given.items()

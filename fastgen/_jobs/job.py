@@ -73,3 +73,7 @@ class Worker(Protocol):
     def phases(self) -> list[tuple[str, int, float]]:
         """Names, tokens and seconds, so far."""
         ...
+
+    def footprint(self) -> dict[str, Any]:
+        """The other fields of `Stats`, so far."""
+        ...

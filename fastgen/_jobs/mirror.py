@@ -30,7 +30,7 @@ def on_first_rank(ranks: Ranks, worker: Worker, drive: Callable[[Worker], Any]) 
 class _Leader:
     def __init__(self, ranks: Ranks, worker: Worker) -> None:
         self._ranks, self._worker, self.in_call = ranks, worker, False
-        self.phases = worker.phases
+        self.phases, self.footprint = worker.phases, worker.footprint
 
     def start(self) -> dict[str, Any]:
         self.in_call = True

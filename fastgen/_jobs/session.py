@@ -83,7 +83,7 @@ class _Session:
         if driver.first_error:
             log.warning("the first bad row is %s", driver.first_error[1])
         counts = {name: getattr(driver, name) for name in ("rows", "errors", "computed", "reused")}
-        return counts | {"phases": phases}
+        return counts | {"phases": phases, "footprint": self._worker.footprint()}
 
     def _begin(self, rows: Iterator[Row | None], overwrite: bool) -> Iterator[Row | None]:
         """Makes every check before the first change to a file."""

@@ -67,8 +67,10 @@ class LocalWorker:
     def phases(self) -> list[tuple[str, int, float]]:
         if self._gen is None:
             return []
-        engine, names = self._gen._engine, ("prefill", "warmup", "graph", "eager")
-        return [(n, engine.tokens[n], engine.seconds[n]) for n in names if engine.seconds[n] > 0]
+        return [(p.name, p.tokens, p.time) for p in self._gen._engine.tally.phases()]
+
+    def footprint(self) -> dict[str, Any]:
+        return self._gen._engine.footprint(self._gen._engine.tally) if self._gen else {}
 
     def close(self) -> None:
         if self._gen is not None:

@@ -47,6 +47,7 @@ class Scheduler:
         self.waiting: OrderedDict[Request, None] = OrderedDict()
         self.running: list[Request] = []  # oldest first
         self.preemptions = 0
+        self.answers_differ = False  # whether tokens have other keys in an answer than in a prompt
         self._slots = list(reversed(range(max_batch)))
 
     def add(self, request: Request) -> None:
@@ -233,6 +234,8 @@ class Scheduler:
         digests, size = request.digests, self.page_size
         while (at := len(digests)) <= index:
             parent = digests[-1] if digests else request.salt or b""
+            if self.answers_differ and (at + 1) * size > request.prompt_length:
+                parent += b"/%d" % request.prompt_length
             digests.append(digest(parent, request.tokens[at * size : (at + 1) * size]))
         return digests[index]
 

@@ -46,6 +46,8 @@ class Load:
     pages_used: int = 0
     preemptions: int = 0
     generated: int = 0  # tokens, since the start
+    moved: int = 0  # bytes of offloaded weights, likewise
+    needed: int = 0
 
 
 @dataclass(frozen=True)

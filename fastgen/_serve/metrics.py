@@ -25,6 +25,8 @@ class Metrics:
         self.duration = seconds("request_seconds", "From submission to the last token.")
         self._generated = counter("generated_tokens", "New tokens of requests that have ended.")
         self._preemptions = counter("preemptions", "Sequences sent back for want of pages.")
+        self._moved = counter("offload_moved_bytes", "Offloaded weights brought into memory.")
+        self._needed = counter("offload_needed_bytes", "Offloaded weights used, moved or not.")
         self._load = Load()
         for name, field, text in (
             ("sequences_running", "running", "Sequences in the batch."),
@@ -38,4 +40,6 @@ class Metrics:
     def observe(self, load: Load) -> None:
         self._generated.inc(load.generated - self._load.generated)
         self._preemptions.inc(load.preemptions - self._load.preemptions)
+        self._moved.inc(load.moved - self._load.moved)
+        self._needed.inc(load.needed - self._load.needed)
         self._load = load

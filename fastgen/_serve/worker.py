@@ -95,6 +95,8 @@ class Worker:
             pages_used=pool.size - pool.available,
             preemptions=scheduler.preemptions,
             generated=self._generated,
+            moved=self._engine.tally.moved.total(),
+            needed=self._engine.tally.needed.total(),
         )
 
 

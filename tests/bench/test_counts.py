@@ -7,8 +7,9 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from fastgen import _memory
 from fastgen._backends.cpu import library
-from fastgen._bench import limits, memory, sweep
+from fastgen._bench import limits, sweep
 from fastgen._bench.cost import Cost
 from fastgen._bench.source import shape_of
 from fastgen._bench.trial import Point, Trial
@@ -98,6 +99,6 @@ def test_a_row_holds_the_medians_of_its_rounds(folder):
 def test_peak_memory_sees_a_freed_tensor_until_a_reset():
     cpu = torch.device("cpu")
     torch.ones(200 << 20, dtype=torch.uint8)
-    high = memory.peak(cpu)
-    memory.reset_peak(cpu)
-    assert high - memory.peak(cpu) > 150 << 20
+    high = _memory.peak(cpu)
+    _memory.reset_peak(cpu)
+    assert high - _memory.peak(cpu) > 150 << 20

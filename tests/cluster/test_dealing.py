@@ -42,7 +42,8 @@ class StandIn:
         self.owed = [key for key in self.owed if key not in done]
         self.tokens += len(done)
         phases = [("eager", self.tokens, 1.0)]
-        future.set_result(([Result(*key, b"line") for key in done], self.tokens, phases))
+        results = [Result(*key, b"line") for key in done]
+        future.set_result((results, self.tokens, phases, {"peak_memory": self.tokens}))
 
 
 @pytest.fixture(autouse=True)
@@ -121,6 +122,7 @@ def test_a_faster_replica_gets_more():
     worker = play(replicas, [task(i) for i in range(500)], [], random.Random(0), [1, 0.2])
     assert len(fast.dealt) > 3 * len(slow.dealt) > 0
     assert worker.phases() == [("eager", 500, 2.0)]
+    assert worker.footprint() == {"peak_memory": fast.tokens}
     worker.close()
     assert fast.closed and slow.closed
 

@@ -23,7 +23,7 @@ log = logging.getLogger("fastgen")
 # An op's name, and the fields of its struct in csrc/.
 Launch = tuple[str, tuple[Tensor | int | float, ...]]
 LAUNCH_BYTES = 24 * 8
-LOST_RANK = 2  # `Failure` in team.h
+LOST_RANK, BAD_READ = 2, 3  # `Failure` in team.h
 _unsaved: dict[str, ctypes.CDLL] = {}  # builds that no cache could take
 
 
@@ -122,6 +122,8 @@ class Pool:
         failure = self._library.fg_pool_run(self._handle, encoded, len(encoded) // LAUNCH_BYTES)
         if failure == LOST_RANK:
             raise RankError(LOST_CONTACT)
+        if failure == BAD_READ:
+            raise ConfigError(_host.BAD_READ)
         if failure:
             raise ConfigError("the CPU kernels ran out of memory: lower --kv-cache-tokens")
 

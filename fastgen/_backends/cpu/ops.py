@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fastgen import _host
-from fastgen._backends.base import Attend, Backend, Graph, LowRank, Matrix
+from fastgen._backends.base import Attend, Backend, Graph, LowRank, Matrix, Zeros
 from fastgen._backends.cpu import matrices
 from fastgen._backends.cpu.exchange import SLOT_SIZE, Exchange
 from fastgen._backends.cpu.graph import HostCall, LaunchGraph, OnlyViews
@@ -29,6 +29,7 @@ class CpuBackend(Backend):
     name = "cpu"
     page_size = LANES
     can_capture = True
+    copies_neurons = False
 
     def __init__(
         self, dtype: torch.dtype, ranks: Ranks, pool: Pool, exchange: Exchange | None = None
@@ -67,13 +68,19 @@ class CpuBackend(Backend):
         return torch.frombuffer(self._arena, dtype=dtype, count=count, offset=offset).view(shape)
 
     def new_matrix(
-        self, rows: int, cols: int, gated: bool = False, like: Packed | None = None
+        self,
+        rows: int,
+        cols: int,
+        gated: bool = False,
+        like: Packed | None = None,
+        zeros: Zeros | None = None,
     ) -> Matrix:
+        zeros = zeros or self.zeros
         panels, padded = round_up(rows, 2 * LANES) // LANES, round_up(cols, LANES)
         if like is None:
             self._make_room(padded)
-            return Matrix(self.zeros((panels, padded * LANES), self.dtype), rows, cols, gated)
-        tensors = [self.zeros((panels, t.shape[1] * LANES), t.dtype) for t in matrices.units(like)]
+            return Matrix(zeros((panels, padded * LANES), self.dtype), rows, cols, gated)
+        tensors = [zeros((panels, t.shape[1] * LANES), t.dtype) for t in matrices.units(like)]
         order = None if like.order is None else like.order.clone()
         data = replace(like.with_tensors(tensors), order=order)
         self._make_room(matrices.rounded_floats(data))
@@ -86,6 +93,13 @@ class CpuBackend(Backend):
             part = part if part.stride(1) == 1 else part.contiguous()
             shape = (first, *part.shape, part.stride(0), panels.shape[1] * (1 + matrix.gated))
             self._launch("pack", panels[half:], part, DTYPES[part.dtype], *shape)
+
+    def helper(self) -> Backend:
+        return CpuBackend(self.dtype, self.ranks, Pool(self._pool.isa, -(-self._pool.threads // 4)))
+
+    def read_rows(self, out: Tensor, targets: Tensor, file: int, start: int, rows: Tensor) -> None:
+        if len(rows):
+            self._launch("read_rows", out, targets, rows, len(rows), out[0].nbytes, file, start)
 
     def place_low_rank(self, weights: LowRank) -> LowRank:
         self._make_room(weights.down.shape[1])
@@ -108,6 +122,12 @@ class CpuBackend(Backend):
             return LaunchGraph(self._pool, self._recording)
         finally:
             self._recording = None
+
+    def on_host(self, call: HostCall) -> None:
+        if self._recording is None:
+            call()
+        else:
+            self._recording.append(call)
 
     def all_reduce(self, x: Tensor) -> None:
         self._collective("sum_parts", x, x, partial(_sum_in_rank_order, self.ranks, x))
@@ -158,6 +178,24 @@ class CpuBackend(Backend):
         up = (rank, state.stride, parts, *weights.sizes, *[0] * (3 - parts))
         self._launch("low_rank", self._staged, x, weights.down, *rows, *down)
         self._launch("low_rank", out, self._staged, weights.up, *rows, *up)
+
+    def choose_neurons(self, gate: Tensor, addend: Tensor | None, keep: int, batch: Batch) -> None:
+        tokens = batch.output_tokens if len(gate) < len(batch.positions) else 0
+        lengths = batch.state.table[:, Setting.PROMPT_LENGTH]
+        tensors = (gate, _or_null(addend), lengths, batch.token_slots, batch.positions, tokens)
+        self._launch("choose_neurons", *tensors, *gate.shape, keep, batch.state.stride)
+
+    def sparse_up(
+        self, out: Tensor, x: Tensor, pool: Tensor, places: Tensor, addend: Tensor | None
+    ) -> None:
+        sizes = (DTYPES[self.dtype], *x.shape, len(places))
+        self._launch("sparse_up", out, x, _or_null(addend), pool, places, *sizes)
+
+    def sparse_down(
+        self, out: Tensor, x: Tensor, pool: Tensor, places: Tensor, addend: Tensor | None
+    ) -> None:
+        sizes = (DTYPES[self.dtype], *out.shape, len(places))
+        self._launch("sparse_down", out, x, _or_null(addend), pool, places, *sizes)
 
     def rope_cache(
         self, qkv: Tensor, cache: Tensor, kv_heads: int, angles: Tensor, batch: Batch
@@ -210,10 +248,8 @@ class CpuBackend(Backend):
         if self._exchange and x.shape[1] <= SLOT_SIZE:
             for name, args in self._exchange.launches(last_op, out, x):
                 self._launch(name, *args)
-        elif self._recording is None:
-            over_gloo()
         else:
-            self._recording.append(over_gloo)
+            self.on_host(over_gloo)
 
 
 def _sum_in_rank_order(ranks: Ranks, x: Tensor) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from fastgen._backends.base import Attend, Graph, LowRank, Matrix
+from fastgen._backends.base import Attend, Graph, LowRank, Matrix, Zeros
 from fastgen._backends.cuda import attention, low_rank, quantized, rowwise, sampling
 from fastgen._backends.cuda.card import Card, Workspace
 from fastgen._backends.cuda.graphs import Graphs
@@ -38,6 +38,7 @@ class CudaBackend(ReferenceBackend):
         # The torch versions of attention and sampling read lengths and settings on the host.
         capturable = attention != "torch" and not failed & {"sample", "graph"}
         self.can_capture = capturable and device.type == "cuda"
+        self.offloads_to_host = True
         self._workspace = Workspace(device)
         self._graphs: Graphs | None = None
         self._levels = torch.tensor(NF4_LEVELS, dtype=torch.float32, device=device)
@@ -61,11 +62,16 @@ class CudaBackend(ReferenceBackend):
         super().close()
 
     def new_matrix(
-        self, rows: int, cols: int, gated: bool = False, like: Packed | None = None
+        self,
+        rows: int,
+        cols: int,
+        gated: bool = False,
+        like: Packed | None = None,
+        zeros: Zeros | None = None,
     ) -> Matrix:
         if like is not None:
             self.require(*_kernels(like), *["int8_embed"] * (like.scheme == "int8"))
-        return super().new_matrix(rows, cols, gated, like)
+        return super().new_matrix(rows, cols, gated, like, zeros)
 
     def place_low_rank(self, weights: LowRank) -> LowRank:
         self.require("low_rank")

@@ -11,19 +11,15 @@ struct Pack {
 
 template <class T>
 static void pack_panel(const Pack& a, i64 panel) {
-  constexpr int UNIT = std::is_same_v<T, BFloat> ? 2 : 1;
   T* to = (T*)a.panels + panel * a.panel_stride;
-  i64 begin = std::max(panel * LANES, a.first_row);
-  i64 end = std::min(panel * LANES + LANES, a.first_row + a.rows);
-  for (i64 start = 0; start < a.inputs; start += 256) {  // a piece that stays in the L1 cache
-    i64 stop = std::min(start + 256, a.inputs);
-    for (i64 row = begin; row < end; row++) {
-      const T* from = (const T*)a.block + (row - a.first_row) * a.stride;
-      T* lane = to + index_in_panel<T>(0, row % LANES);
-      i64 k = start;
-      for (; k + UNIT <= stop; k += UNIT) std::memcpy(lane + k * LANES, from + k, UNIT * sizeof(T));
-      if (k < stop) lane[k * LANES] = from[k];
-    }
+  const i64 first = panel * LANES - a.first_row;  // the block's row that lane 0 stands for
+  const T* rows[2 * LANES];
+  for (int i = 0; i < 2 * LANES; i++) {
+    rows[i] = (const T*)a.block + std::clamp<i64>(first + i, 0, a.rows - 1) * a.stride;
+  }
+  if (first >= 0 && first + LANES <= a.rows) return fill_panel(to, rows, rows + LANES, a.inputs);
+  for (i64 lane = std::max<i64>(-first, 0); lane < std::min<i64>(a.rows - first, LANES); lane++) {
+    for (i64 k = 0; k < a.inputs; k++) to[index_in_panel<T>(k, lane)] = rows[lane][k];
   }
 }
 

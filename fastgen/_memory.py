@@ -1,4 +1,4 @@
-"""The most memory that this process has held on its device since a reset."""
+"""The memory that this process holds on its device, and the most that it has held."""
 
 import re
 from contextlib import suppress
@@ -6,6 +6,12 @@ from pathlib import Path
 
 import psutil
 import torch
+
+
+def current(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.memory_allocated(device)
+    return int(psutil.Process().memory_info().rss)
 
 
 def reset_peak(device: torch.device) -> None:
@@ -23,4 +29,4 @@ def peak(device: torch.device) -> int:
     with suppress(OSError):
         if mark := re.search(rb"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_bytes()):
             return int(mark[1]) << 10
-    return int(psutil.Process().memory_info().rss)
+    return current(device)

@@ -1,0 +1,51 @@
+"""What the steps have taken, by phase, and the `Stats` of a stretch of them."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+
+from fastgen import _memory
+from fastgen.stats import PhaseStats
+
+PHASES = ("prefill", "warmup", "graph", "eager")
+
+
+@dataclass
+class Tally:
+    tokens: Counter[str] = field(default_factory=Counter)
+    seconds: defaultdict[str, float] = field(default_factory=partial(defaultdict, float))
+    moved: Counter[str] = field(default_factory=Counter)  # bytes of offloaded weights
+    needed: Counter[str] = field(default_factory=Counter)
+
+    def since(self, start: "Tally") -> "Tally":
+        """Goes by the names, since another thread may be counting."""
+        found = Tally()
+        for name, counts in vars(found).items():
+            now, then = getattr(self, name), getattr(start, name)
+            for phase in PHASES:
+                counts[phase] = now.get(phase, 0) - then.get(phase, 0)
+        return found
+
+    def phases(self) -> list[PhaseStats]:
+        spent = (name for name in PHASES if self.seconds.get(name, 0) > 0)
+        return [PhaseStats(name, self.tokens[name], self.seconds[name]) for name in spent]
+
+    def footprint(self, device: torch.device, offloaded: bool) -> dict[str, Any]:
+        """The fields of `Stats` after its phases."""
+        decoded = self.tokens["graph"] + self.tokens["eager"]
+        phases = ("graph", "eager") if decoded else PHASES
+        tokens, moved, needed = (
+            sum(counts[name] for name in phases)
+            for counts in (self.tokens, self.moved, self.needed)
+        )
+        memory = _memory.current(device)
+        return {
+            "bytes_moved": sum(self.moved[name] for name in PHASES),
+            "bytes_per_token": moved / max(tokens, 1),
+            "hit_rate": 1 - moved / max(needed, 1) if offloaded else None,
+            "memory": memory,
+            "peak_memory": max(memory, _memory.peak(device)),
+        }

@@ -1,0 +1,17 @@
+"""Weights that do not all fit: `layers.py` streams them, and `sparse.py` moves single neurons."""
+
+from fastgen._backends.base import Backend
+from fastgen._offload import layers, sparse
+from fastgen._offload.budget import Budget
+from fastgen._options import Options
+from fastgen._source import Source
+from fastgen._weights import Loader, Weights, free_for_weights
+
+
+def load_offloaded(source: Source, ops: Backend, options: Options, progress: bool) -> Weights:
+    assert not isinstance(options.weight_budget, str)
+    loader = Loader(source, ops, progress)
+    budget = Budget(options.weight_budget, free_for_weights(ops))
+    if options.mlp_density is None:
+        return layers.load(loader, budget)
+    return sparse.load(loader, budget, options.mlp_density)

@@ -1,0 +1,147 @@
+"""`--offload layers`: the layers that do not fit take turns in two staging buffers."""
+
+import copy
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from fastgen import _host
+from fastgen._backends.base import Matrix
+from fastgen._offload.budget import Blanks, Budget, Carver, outside_layers, show
+from fastgen._offload.lanes import Lane, StreamLane, ThreadLane, Transfer
+from fastgen._offload.scratch import Scratch
+from fastgen._weights import Layer, Loader, Weights
+from fastgen.errors import ConfigError
+
+log = logging.getLogger("fastgen")
+PINNED_BYTES = 1 << 24  # of one piece: torch rounds each up to a power of two
+
+
+@dataclass(frozen=True)
+class Stream:
+    lane: Lane
+    transfers: dict[int, Transfer]  # by layer, for the two buffers in turn
+    moved: int
+    needed: int
+
+    def walk(self, layers: list[Layer]) -> Iterator[Layer]:
+        """A transfer starts as the one before it ends, by when its buffer's last user is done."""
+        ahead = iter(self.transfers.values())
+        if first := next(ahead, None):
+            self.lane.start(first)
+        for index, layer in enumerate(layers):
+            if index in self.transfers:
+                self.lane.wait()
+                if following := next(ahead, None):
+                    self.lane.start(following)
+            yield layer
+
+    def traffic(self) -> tuple[int, int]:
+        return self.moved, self.needed
+
+
+def load(loader: Loader, budget: Budget) -> Weights:
+    ops, count = loader.ops, loader.args.n_layers
+    blanks = [Blanks(loader, prefix, loader.cuts.values()) for prefix in loader.prefixes]
+    sizes = [blank.size for blank in blanks]
+    fixed, largest, needed = outside_layers(loader), max(sizes), sum(sizes)
+    room = budget.settle(fixed + min(needed, 2 * largest), fixed + needed, "layers") - fixed
+    away = 0 if room == needed else count + 2 - room // largest
+    # Spread out, so that a transfer has the time of the resident layers before it as well.
+    streamed = [i for i in range(count) if (i + 1) * away // count > i * away // count]
+    moved = sum(sizes[i] for i in streamed)
+    buffers = [ops.zeros((largest * bool(away),), torch.uint8) for _ in range(2)]
+
+    keep: _Checkpoint | _Pinned | _Spilled
+    if ops.offloads_to_host:
+        keep = _Pinned(loader, moved)
+    elif loader.source.schemes and away:
+        keep = _Spilled(loader, moved)
+    else:
+        keep = _Checkpoint(loader)
+    layers, transfers = [], dict[int, Transfer]()
+    with loader.loading():
+        for i, prefix in enumerate(loader.prefixes):
+            staged = {}
+            if i in streamed:
+                buffer = buffers[len(transfers) % 2][: sizes[i]]
+                staged = dict(zip(loader.cuts, blanks[i].carve(Carver(buffer)), strict=True))
+                transfers[i] = keep(prefix, staged, buffer)
+            layers.append(loader.layer(prefix, **staged))
+        lane = StreamLane(buffers) if ops.offloads_to_host else ThreadLane(ops)
+        weights = loader.weights(layers, Stream(lane, transfers, moved, needed))
+    if ops.ranks.rank == 0 and away:
+        told = f"{count - away} of {count} layers stay in memory, and each step moves {show(moved)}"
+        log.info("%s from %s", told, keep.place)
+    elif ops.ranks.rank == 0:
+        log.info("all the weights fit the budget, so no layer is offloaded")
+    return weights
+
+
+class _Checkpoint:
+    """Dense weights on a CPU are read again for each step, and nothing is written to disk."""
+
+    place = "the checkpoint"
+
+    def __init__(self, loader: Loader) -> None:
+        self._first = loader
+        self._again = Loader(copy.copy(loader.source), loader.ops.helper())
+
+    def __call__(self, prefix: str, staged: dict[str, Matrix], buffer: Tensor) -> Transfer:
+        self._first.advance(self._first.size(prefix, self._first.cuts.values()))
+        return partial(_fill, self._again, prefix, staged)
+
+
+class _Spilled:
+    """Quantizing or unpacking takes far longer than reading the result, so it is done once."""
+
+    place = "a scratch file"
+
+    def __init__(self, loader: Loader, size: int) -> None:
+        self._loader, self._file = loader, Scratch(size)
+
+    def __call__(self, prefix: str, staged: dict[str, Matrix], buffer: Tensor) -> Transfer:
+        buffer.zero_()  # another layer's bytes would lie where this one has padding
+        _fill(self._loader, prefix, staged)
+        return partial(_read, self._file, self._file.append(buffer), buffer)
+
+
+class _Pinned:
+    place = "pinned host memory"
+
+    def __init__(self, loader: Loader, size: int) -> None:
+        self._loader = loader
+        _host.require_memory(size, loader.ops.ranks.on_host)
+
+    def __call__(self, prefix: str, staged: dict[str, Matrix], buffer: Tensor) -> Transfer:
+        _fill(self._loader, prefix, staged)
+        pairs = []
+        for piece in buffer.split(PINNED_BYTES):
+            try:
+                pinned = self._loader.ops.staging(len(piece), torch.uint8)
+            except RuntimeError as error:
+                raise ConfigError(
+                    "the system refused to pin more host memory: raise --weight-budget, "
+                    "or use --quantize"
+                ) from error
+            pairs.append((piece, pinned.copy_(piece)))
+        return partial(_upload, pairs)
+
+
+def _fill(loader: Loader, prefix: str, staged: dict[str, Matrix]) -> None:
+    for product, matrix in staged.items():
+        for first, block in loader.blocks(prefix, loader.cuts[product]):
+            loader.ops.write_rows(matrix, first, block)
+
+
+def _read(file: Scratch, start: int, buffer: Tensor) -> None:
+    _host.read_into(buffer.numpy().data, file.descriptor, start)
+
+
+def _upload(pairs: list[tuple[Tensor, Tensor]]) -> None:
+    for piece, pinned in pairs:
+        piece.copy_(pinned, non_blocking=True)

@@ -12,13 +12,14 @@ from contextlib import suppress
 from typing import NoReturn
 
 from fastgen import __version__
-from fastgen._cli import batch, bench, doctor, generate, quantize, serve
+from fastgen._cli import batch, bench, doctor, generate, playground, quantize, serve
 from fastgen.errors import ConfigError, FastGenError, RankError
 
 COMMANDS = {
     "generate": generate,
     "batch": batch,
     "serve": serve,
+    "playground": playground,
     "quantize": quantize,
     "bench": bench,
     "doctor": doctor,

@@ -1,0 +1,83 @@
+"""Try prompts in a browser, and compare replay and offloading side by side."""
+
+import argparse
+import os
+import socket
+import sys
+from contextlib import closing
+from importlib.util import find_spec
+
+from fastgen import _checks
+from fastgen._cli import flags
+from fastgen._options import DEFAULT_DENSITY
+from fastgen._playground.engines import Engines
+from fastgen._playground.messages import LARGEST_SEED, Job, Recipe
+from fastgen.errors import ConfigError
+
+LOOPBACK, PORT = "127.0.0.1", 8501
+# One sequence keeps each cache small. A prefix hit would flatter the prefill of a repeated prompt.
+DEFAULTS = {"max_batch": 1, "prefix_cache": False, "gen_length": 256, "seed": 0}
+HELP = {
+    "gen_length": f"the most new tokens (default: {DEFAULTS['gen_length']})",
+    "seed": f"makes the answers repeat (default: {DEFAULTS['seed']})",
+    "n": argparse.SUPPRESS,
+    "logprobs": argparse.SUPPRESS,
+    "max_batch": "the sequences that each cache has room for (default: 1)",
+    "prefix_cache": "reuse prefixes (default: off, so that prefill rates compare)",
+    "offload": "the mode that the page starts on (default: none)",
+    "weight_budget": "room for weights when offloading, as in 4GB (default: about 3/4 of them)",
+    "mlp_density": f"the share of neurons that sparse offload keeps (default: {DEFAULT_DENSITY})",
+}
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--port", type=int, default=PORT, metavar="N", help=f"0 takes a free one (default: {PORT})")
+    add("--no-instruction-tags", action="store_true", help="start with the chat format off")
+    flags.add_sampling_flags(parser)
+    flags.add_engine_flags(parser)
+    parser.set_defaults(**DEFAULTS)
+    for action in parser._actions:
+        action.help = HELP.get(action.dest, action.help)
+
+
+def run(given: argparse.Namespace) -> int:
+    if os.environ.get("WORLD_SIZE", "1") != "1":
+        raise ConfigError("the playground runs on one rank: start it without torchrun")
+    if not find_spec("streamlit"):
+        raise ConfigError("the playground needs Streamlit: pip install 'fastgen-llm[playground]'")
+    start, recipe = _first_job(given), Recipe(given.model, flags.engine_settings(given))
+    recipe.for_mode(start.mode).options()
+    recipe.for_mode("sparse" if "mlp_density" in given else "layers").options()
+    with _listen(given.port) as listener, closing(Engines(recipe)) as engines:
+        model = engines.load(start.mode)
+        assert model is not None
+        from fastgen._playground import page, server
+
+        server.serve(listener, page.Page(engines, model, start).draw)
+    return 0
+
+
+def _first_job(given: argparse.Namespace) -> Job:
+    flags.require_adapter_choice(given)
+    _checks.gen_args(args := flags.gen_args(given), sys.maxsize)
+    _checks.integer("--seed", args.seed, 0, LARGEST_SEED, ConfigError)
+    _checks.integer("--max-tokens", args.gen_length, 1, 1 << 24, ConfigError)
+    _checks.integer("--top-k", args.top_k, 0, 1 << 24, ConfigError)
+    if args.n > 1:
+        raise ConfigError("the playground shows one answer for each run: drop --samples")
+    if args.logprobs is not None:
+        raise ConfigError("the playground shows no log-probabilities: drop --logprobs")
+    mode, replay = getattr(given, "offload", "none"), "NO_CUDA_GRAPHS" not in os.environ
+    return Job("", args, not given.no_instruction_tags, mode, replay)
+
+
+def _listen(port: int) -> socket.socket:
+    _checks.integer("--port", port, 0, 65535, ConfigError)
+    try:
+        return socket.create_server((LOOPBACK, port))
+    except OSError as error:
+        cause = (error.strerror or "").partition(" (")[0]
+        raise ConfigError(
+            f"the playground cannot listen on port {port} ({cause}): change --port"
+        ) from None

@@ -1,0 +1,1 @@
+"""A Streamlit page, and the processes that hold its engines: one for each way of offloading."""

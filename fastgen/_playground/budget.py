@@ -1,0 +1,32 @@
+"""A weight budget at which both ways of offloading have something to move."""
+
+import torch
+
+from fastgen import _choose
+from fastgen._backends.reference import ReferenceBackend
+from fastgen._checkpoint import locate, open_checkpoint
+from fastgen._offload.budget import Blanks, outside_layers
+from fastgen._options import Options
+from fastgen._quantizing import quantized
+from fastgen._ranks import Ranks
+from fastgen._weights import Loader, free_for_weights
+
+FEWEST_LAYERS = 5  # with fewer, the buffers take what offloading saves
+
+
+def default_budget(model: str, options: Options, device: torch.device) -> int | None:
+    """Room for all but half of the up and down matrices, which are all that `sparse` can move.
+
+    None leaves it to the engine, whose default is smaller where memory is short.
+    """
+    with open_checkpoint(locate(model)) as source:
+        args = source.args
+        ops = ReferenceBackend(
+            device, _choose.pick_dtype(options, device, source.dtype), Ranks.current()
+        )
+        loader = Loader(quantized(source, options.quantize), ops, False)
+        layers = sum(Blanks(loader, at, loader.cuts.values()).size for at in loader.prefixes)
+        layer_params = sum(rows * cols for rows, cols in (c.shape for c in loader.cuts.values()))
+        away = layers * args.dim * args.ffn_dim // layer_params
+        size = outside_layers(loader) + layers - away
+    return size if args.n_layers >= FEWEST_LAYERS and size <= free_for_weights(ops) // 2 else None

@@ -1,0 +1,62 @@
+"""What the page's process and a worker tell each other.
+
+A worker is sent a `Recipe` and answers `Loaded`. Each `Job` is then answered by `Progress` and one
+`Ended`, and `STOP` hastens that. A `FastGenError` may take the place of `Loaded` or `Ended`.
+"""
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+from fastgen._options import Options
+from fastgen.config import GenArgs
+from fastgen.stats import Stats
+
+MODES = ("none", "layers", "sparse")
+STOP = "stop"
+LARGEST_SEED = 2**53 - 1  # that a browser holds exactly
+
+
+@dataclass(frozen=True)
+class Recipe:
+    model: str
+    settings: dict[str, Any]  # keywords of `FastGen.build`
+
+    def for_mode(self, mode: str) -> "Recipe":
+        """Without the settings that belong to the other modes."""
+        others = {"none": ("weight_budget", "mlp_density"), "layers": ("mlp_density",)}
+        kept = {k: v for k, v in self.settings.items() if k not in others.get(mode, ())}
+        return Recipe(self.model, kept | {"offload": None if mode == "none" else mode})
+
+    def options(self) -> Options:
+        """Raises what `FastGen.build` would for a bad setting, without loading anything."""
+        names = {field.name for field in fields(Options)}
+        return Options(**{k: v for k, v in self.settings.items() if k in names})
+
+
+@dataclass(frozen=True)
+class Loaded:
+    summary: str
+    context: int
+    chats: bool
+    budget: str | None  # for people; None without offloading
+
+
+@dataclass(frozen=True)
+class Job:
+    prompt: str
+    args: GenArgs
+    chat: bool = True
+    mode: str = "none"
+    replay: bool = True
+
+
+@dataclass(frozen=True)
+class Progress:
+    text: str
+    tokens: int
+
+
+@dataclass(frozen=True)
+class Ended:
+    reason: str  # a finish reason, or `stopped`
+    stats: Stats

@@ -1,0 +1,139 @@
+"""The controls, and one tab's runs. Streamlit draws all of it again after every click."""
+
+import secrets
+from dataclasses import dataclass, fields, replace
+from functools import partial
+
+import streamlit as st
+from streamlit import runtime
+from streamlit.runtime.scriptrunner import get_script_run_ctx
+
+from fastgen._options import DEFAULT_DENSITY
+from fastgen._playground import results
+from fastgen._playground.engines import Engines, Run
+from fastgen._playground.messages import LARGEST_SEED, MODES, Job, Loaded
+from fastgen.config import GenArgs
+
+KEPT_RUNS = 4
+REDRAW_SECONDS = 0.2
+CONTROLLED = ("gen_length", "temperature", "top_k", "top_p", "seed")
+
+
+@dataclass(frozen=True)
+class Page:
+    engines: Engines
+    model: Loaded
+    start: Job  # where the controls begin
+
+    def draw(self) -> None:
+        st.set_page_config("fastgen playground", layout="wide", initial_sidebar_state="expanded")
+        st.html(results.STYLE)
+        runs: dict[int, Run] = st.session_state.setdefault("runs", {})
+        live = self._live()
+        with st.sidebar:
+            self._switches()
+            self._sampling()
+        st.subheader("fastgen playground", anchor=False)
+        st.text(f"{self.engines.recipe.model} · {self.model.summary}")
+        self._prompt(busy=live is not None, empty=not runs)
+        refresh = results.draw(runs, live)
+        if live:
+            # A click ends this loop at its next drawing. The run goes on, and is found again.
+            refresh()
+            while not live.done.wait(REDRAW_SECONDS):
+                refresh()
+            st.rerun()
+
+    def _switches(self) -> None:
+        st.subheader("Engine", anchor=False)
+        switch = partial(
+            st.segmented_control, required=True, format_func=str.capitalize, width="stretch"
+        )
+        steps = "replay" if self.start.replay else "eager"
+        switch("Decode steps", ("replay", "eager"), default=steps, key="steps")
+        mode = switch("Offload", MODES, default=self.start.mode, key="mode")
+        density = self.engines.recipe.settings.get("mlp_density", DEFAULT_DENSITY)
+        notes = {
+            "none": "All the weights stay in memory.",
+            "layers": "Layers beyond the weight budget are streamed. The text is the same.",
+            "sparse": f"**Approximate.** Each token uses {density:.0%} of the MLP's neurons, "
+            "so the text may differ.",
+        }
+        st.caption(notes[str(mode)])
+
+    def _sampling(self) -> None:
+        """Each range stretches to hold what a flag gave."""
+        args = self.start.args
+        st.subheader("Sampling", anchor=False)
+        most = max(min(self.model.context, 2048), args.gen_length, 2)
+        st.slider("New tokens", 1, most, args.gen_length, key="gen_length")
+        hottest = max(2.0, args.temperature)
+        st.slider(
+            "Temperature",
+            0.0,
+            hottest,
+            args.temperature,
+            0.05,
+            key="temperature",
+            help="0 is greedy.",
+        )
+        st.slider("Top-k", 0, max(200, args.top_k), args.top_k, key="top_k", help="0 keeps all.")
+        st.slider("Top-p", 0.0, 1.0, args.top_p, 0.01, key="top_p")
+        # Given as the widget's own default, a seed could not be emptied.
+        st.session_state.setdefault("seed", args.seed)
+        st.number_input("Seed", 0, LARGEST_SEED, None, key="seed", placeholder="A new one each run")
+        for field in fields(GenArgs):
+            if field.name not in CONTROLLED and (value := vars(args)[field.name]) != field.default:
+                st.text(f"{field.name}: {value!r}")
+
+    def _prompt(self, busy: bool, empty: bool) -> None:
+        with st.form("ask", border=False):
+            st.text_area(
+                "Prompt",
+                key="prompt",
+                height=80,
+                placeholder="Type a prompt",
+                label_visibility="collapsed",
+            )
+            with st.container(horizontal=True, vertical_alignment="center"):
+                button = st.form_submit_button
+                button("Submit", type="primary", on_click=self._submit, disabled=busy)
+                button("Stop", on_click=self._stop, disabled=not busy)
+                button("Clear runs", on_click=self._clear, disabled=busy or empty)
+                no_chat = not self.model.chats
+                st.toggle(
+                    "Chat format" + " (this model has none)" * no_chat,
+                    self.start.chat and not no_chat,
+                    key="chat",
+                    disabled=no_chat,
+                    help="Off, the model continues the text as it stands.",
+                )
+
+    def _live(self) -> Run | None:
+        return next((r for r in st.session_state["runs"].values() if not r.done.is_set()), None)
+
+    def _submit(self) -> None:
+        state = st.session_state
+        if self._live():  # a double click
+            return
+        if not state["prompt"]:
+            st.toast("Type a prompt first.")
+            return
+        args = replace(self.start.args, **{name: state[name] for name in CONTROLLED})
+        if args.seed is None:  # drawn here, so that the page can show it
+            args = replace(args, seed=secrets.randbelow(10**6))
+        job = Job(state["prompt"], args, state["chat"], state["mode"], state["steps"] == "replay")
+        assert (tab := get_script_run_ctx()) is not None
+        run = Run(job, partial(runtime.get_instance().is_active_session, tab.session_id))
+        runs = state["runs"]
+        runs[number := max(runs, default=0) + 1] = run
+        runs.pop(number - KEPT_RUNS, None)
+        self.engines.submit(run)
+
+    def _stop(self) -> None:
+        if live := self._live():
+            self.engines.stop(live)
+
+    def _clear(self) -> None:
+        self._stop()
+        st.session_state["runs"] = {}

@@ -1,0 +1,102 @@
+"""Runs side by side.
+
+Streamlit reads labels, captions and alerts as Markdown. So whatever a user, a model or an error
+has said goes through `st.text` or `st.code`, and nothing else.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import streamlit as st
+from streamlit.delta_generator import DeltaGenerator
+
+from fastgen._playground import chart
+from fastgen._playground.engines import Run
+
+STYLE = """<style>
+[data-testid=stMainBlockContainer] { padding: 1.5rem 2.5rem 2rem }
+[data-testid=stHeader] { background: none; pointer-events: none }
+[data-testid=stHeader] button { pointer-events: auto }
+[data-testid=stMetricValue] { font-size: 1.25rem }
+[data-testid=stCode] code { font-size: 0.8rem }
+[class*=st-key-answer] pre { padding: 0; background: none }
+</style>"""
+STATES = {
+    "waiting": "Waiting for its turn",
+    "loading": "Loading the engine",
+    "running": "Running",
+    "stop": "Finished",
+    "length": "Reached the limit",
+    "stopped": "Stopped",
+    "failed": "Failed",
+}
+OFFLOADS = {"none": "no offload", "layers": "layer offload", "sparse": "sparse offload"}
+
+
+def draw(runs: dict[int, Run], live: Run | None) -> Callable[[], None]:
+    """Returns a way to draw the live run's progress again."""
+    if not runs:
+        st.caption("Submit a prompt, then change a switch and submit it again to compare the runs.")
+    refreshes = []
+    for (number, run), column in zip(runs.items(), st.columns(len(runs) or 1), strict=False):
+        with column.container(border=True, height="stretch", gap="xsmall", key=f"run-{number}"):
+            refresh = _card(number, run, run is live)
+        if run is live:
+            refreshes.append(refresh)
+    chart.draw({n: run for n, run in runs.items() if run is not live and run.stats.phases})
+    return refreshes[0] if refreshes else lambda: None
+
+
+def _card(number: int, run: Run, live: bool) -> Callable[[], None]:
+    job, args = run.job, run.job.args
+    steps = "replay" if job.replay else "eager"
+    badge = " :orange-badge[approximate]" * (job.mode == "sparse")
+    st.markdown(
+        f":{chart.color(number)}[**Run {number}**] · **{steps}, {OFFLOADS[job.mode]}**{badge}"
+    )
+    st.caption(
+        f"{'chat' if job.chat else 'raw'} · temp. {args.temperature:g} · top-k {args.top_k} · "
+        f"top-p {args.top_p:g} · seed {args.seed}"
+    )
+    st.text(job.prompt[:500], wrap=False)
+    answer = st.container(height=190, key=f"answer-{number}", autoscroll=live).empty()
+    refresh = partial(_progress, run, answer, st.empty())
+    refresh()
+    # One slot, or what a shifted run left here would linger for as long as the live one lasts.
+    rest = st.empty()
+    if not live:
+        with rest.container(gap="xsmall"):
+            _outcome(run)
+    return refresh
+
+
+def _progress(run: Run, answer: DeltaGenerator, status: DeltaGenerator) -> None:
+    # `text` would strip the indentation, and `code` only takes a newline from each end.
+    answer.code(f"\n{run.text}\n", language=None, wrap_lines=True)
+    state = "Stopping" if run.stopping and not run.done.is_set() else STATES[run.state]
+    status.caption(state + f" · {run.tokens:,} token{'s' * (run.tokens > 1)}" * (run.tokens > 0))
+
+
+def _outcome(run: Run) -> None:
+    if run.error:
+        st.badge("Error", color="red")
+        st.text(run.error)
+    if not (stats := run.stats).phases:
+        return
+    rates = chart.rates(stats)
+    with st.container(horizontal=True, horizontal_alignment="distribute"):
+        metric = partial(st.metric, width="content")
+        metric("Decode", f"{rates['Decode']:,.1f} tok/s" if "Decode" in rates else None)
+        metric("Memory", f"{stats.memory / 1e6:,.0f} MB")
+        metric("Peak", f"{stats.peak_memory / 1e6:,.0f} MB")
+    seconds = {phase.name: phase.time for phase in stats.phases}
+    notes = []
+    if stats.hit_rate is not None:
+        moved = f"{stats.bytes_per_token / 1e6:,.1f} MB moved per token, {stats.hit_rate:.0%} hits"
+        notes.append(f"Weight budget {run.budget}: {moved if stats.bytes_moved else 'all fit'}.")
+    if "warmup" in seconds:
+        notes.append(f"Capturing the graph took {seconds['warmup']:.3f} s.")
+    if run.job.replay and "eager" in seconds and "graph" not in seconds:
+        notes.append("This engine cannot replay, so it ran eagerly.")
+    if notes:
+        st.caption(" ".join(notes))

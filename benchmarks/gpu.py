@@ -44,7 +44,7 @@ TESTS = [*sorted(ROOT.glob("tests/ops/test_*.py")), *sorted(ROOT.glob("tests/cud
 PYTEST = ["-m", "pytest", "-q", "-pno:cacheprovider", "-omarkers=slow\ntimeout", "-mnot slow"]
 NO_TESTS = 5  # pytest's status where a file has nothing for CUDA
 TARGET_SHARE = 0.8
-VARIANTS = ("plain", *GROUP, "int8-cache", "lora")
+VARIANTS = ("plain", *GROUP, "int8-cache", "lora", "layers")
 LORA_RANK = 16
 
 
@@ -262,7 +262,11 @@ def _time_variant(
     given: argparse.Namespace, shape: ModelArgs, device: torch.device
 ) -> dict[str, Any]:
     """Replayed decoding and prefill. All take Triton's attention, which reads either cache."""
+    streamed = given.only == "layers"
     options = Options(
+        offload="layers" if streamed else None,
+        # Half of the weights, or for a tiny model 64 MB.
+        weight_budget=max(shape.n_params, 1 << 26) if streamed else None,
         max_batch=max(given.batch_sizes),
         kv_dtype="int8" if given.only == "int8-cache" else None,
         attention="triton" if device.type == "cuda" else "auto",

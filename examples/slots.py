@@ -9,7 +9,7 @@ PROMPTS = ["Once upon a time", "The little dog", "One day, Lily"]
 
 
 def main(model: str, ray: str | None = None) -> None:
-    waiting, running = list(PROMPTS), {}
+    waiting, running = list(PROMPTS), dict[int, list[int]]()
     with SlotEngine.build(model, GenArgs(24, temperature=0), slots=2, ray=ray) as engine:
         state = engine.init_decode_state()
         while waiting or running:

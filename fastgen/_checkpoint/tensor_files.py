@@ -15,6 +15,7 @@ import sys
 import warnings
 import weakref
 import zipfile
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -27,6 +28,7 @@ from fastgen.errors import CheckpointError
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _DTYPES = _FLOATS | {"U8": torch.uint8, "I8": torch.int8, "I32": torch.int32, "I64": torch.int64}
 _LONGEST_HEADER = 100_000_000  # the limit that safetensors sets
+_POPULATE_READ = 22
 _REWRITE = "load it with torch.load(weights_only=True) and write it again with torch.save"
 
 
@@ -39,8 +41,8 @@ class TensorFile:
         weakref.finalize(self, os.close, self._descriptor).atexit = False
         self.size, _ = self._opened_as = self._state()
 
-    def map(self, start: int, size: int) -> Tensor:
-        """Bytes that are read when they are first touched, and unmapped with their last view."""
+    def map(self, start: int, size: int, all_used: bool) -> Tensor:
+        """Bytes that are unmapped with their last view."""
         if self._state() != self._opened_as:
             raise CheckpointError(f"{self.path} changed while it was in use: load the model again")
         skipped = start % mmap.ALLOCATIONGRANULARITY
@@ -50,6 +52,9 @@ class TensorFile:
             )
         except OSError as error:
             raise _unreadable(self.path, error) from error
+        if all_used and sys.platform == "linux":
+            with suppress(OSError):  # before Linux 5.14, each few pages take a fault instead
+                pages.madvise(_POPULATE_READ)
         return torch.frombuffer(pages, dtype=torch.uint8, offset=skipped)
 
     def _state(self) -> tuple[int, int]:
@@ -79,7 +84,7 @@ class Stored:
         if 0 in shape:
             return torch.empty(shape, dtype=dtype, device="cpu")
         count = 1 + sum((n - 1) * stride for n, stride in zip(shape, self._strides, strict=True))
-        data = self.file.map(start, count * dtype.itemsize)
+        data = self.file.map(start, count * dtype.itemsize, rows is not None)
         if start % dtype.itemsize:  # early safetensors files did not align their data
             data = data.clone()
         return data.view(dtype).as_strided(shape, self._strides)

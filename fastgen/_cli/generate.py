@@ -100,8 +100,8 @@ class _Session:
     def say_stats(self) -> None:
         for phase in (stats := self.answerer.stats()).phases:
             self.say(phase.show(), error=self.given.json)
-        for line in stats._footprint():
-            self.say(line, error=True)
+        if stats.hit_rate is not None or not self.given.interactive:
+            self.say("\n".join(stats._footprint()), error=True)
 
 
 def _talk(session: _Session) -> int:

@@ -11,7 +11,7 @@ from fastgen._weights import Loader, Weights, free_for_weights
 def load_offloaded(source: Source, ops: Backend, options: Options, progress: bool) -> Weights:
     assert not isinstance(options.weight_budget, str)
     loader = Loader(source, ops, progress)
-    budget = Budget(options.weight_budget, free_for_weights(ops))
+    budget = Budget(options.weight_budget, free_for_weights(ops), ops.ranks)
     if options.mlp_density is None:
         return layers.load(loader, budget)
     return sparse.load(loader, budget, options.mlp_density)

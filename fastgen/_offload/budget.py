@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fastgen._backends.base import Matrix
 from fastgen._quantized.packed import Packed
+from fastgen._ranks import Ranks
 from fastgen._sharding import Cut
 from fastgen._weights import Loader
 from fastgen.errors import ConfigError
@@ -20,14 +21,16 @@ ALIGNMENT = 256
 class Budget:
     asked: int | None
     free: int
+    ranks: Ranks
 
     def settle(self, least: int, most: int, mode: str) -> int:
         """The bytes to take, for weights that work in `least` and have no use for over `most`."""
-        if self.asked is not None and self.asked < least:
+        enough = max(self.ranks.gather_ints(least))  # their shares may be uneven
+        if self.asked is not None and self.asked < enough:
             other = ", or use --offload layers" * (mode == "sparse")
             raise ConfigError(
                 f"a weight budget of {show(self.asked)} is too small for --offload {mode}: "
-                f"give at least --weight-budget {show(least).replace(' ', '')}{other}"
+                f"give at least --weight-budget {show(enough).replace(' ', '')}{other}"
             )
         size = min(most, self.asked or max(least, self.free // 2))
         if size > self.free:

@@ -46,9 +46,14 @@ class Stream:
 
 def load(loader: Loader, budget: Budget) -> Weights:
     ops, count = loader.ops, loader.args.n_layers
-    blanks = [Blanks(loader, prefix, loader.cuts.values()) for prefix in loader.prefixes]
+    fixed, blanks = ops.ranks.together(  # these read a little, which may fail on one rank alone
+        lambda: (
+            outside_layers(loader),
+            [Blanks(loader, prefix, loader.cuts.values()) for prefix in loader.prefixes],
+        )
+    )
     sizes = [blank.size for blank in blanks]
-    fixed, largest, needed = outside_layers(loader), max(sizes), sum(sizes)
+    largest, needed = max(sizes), sum(sizes)
     room = budget.settle(fixed + min(needed, 2 * largest), fixed + needed, "layers") - fixed
     away = 0 if room == needed else count + 2 - room // largest
     # Spread out, so that a transfer has the time of the resident layers before it as well.

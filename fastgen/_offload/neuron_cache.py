@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Indices = NDArray[np.int32]
-DECAY = 0.9  # of a neuron's count of uses, at each step
+DECAY = 0.95  # of a neuron's count of uses, at each step
 
 
 class NeuronCache:

@@ -6,6 +6,7 @@ import tempfile
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -15,11 +16,16 @@ from fastgen._offload.budget import show
 from fastgen.errors import ConfigError
 
 
+def folder() -> Path:
+    """Not the temporary folder, which may itself be in memory."""
+    return _host.cache_folder()
+
+
 class Scratch:
-    """It has no name, so it goes with the process. The temporary folder may be in memory."""
+    """It has no name, so it goes with the process."""
 
     def __init__(self, size: int) -> None:
-        self._folder, self._size, self._filled = _host.cache_folder(), size, 0
+        self._folder, self._size, self._filled = folder(), size, 0
         with self._writing():
             self._folder.mkdir(parents=True, exist_ok=True)
             if (free := shutil.disk_usage(self._folder).free) < size:

@@ -3,7 +3,9 @@ import torch
 import transformers
 
 from fastgen import FastGen, GenArgs
+from fastgen._engine.runner import Runner
 from tests import tiny
+from tests.cuda.standins import StandInDevice
 from tests.interpreter import DEVICE, use_triton
 
 PROMPTS = [[1, 40, 41, 42], [1, 50], [1, 60, 61]]
@@ -51,6 +53,23 @@ def adapters(folder, tmp_path_factory):
                 made[name], save_embedding_layers=False
             )
     return made
+
+
+@pytest.fixture
+def stand_in(folder, monkeypatch):
+    made = []
+
+    def make(deferred, folder=folder, **settings):
+        made.append(gen := build(folder, **settings))
+        old = gen._engine.runner
+        device = StandInDevice(old.ops, monkeypatch, deferred)
+        gen._engine.runner = Runner(old.model, old.ops, old.cache, old.state)  # pins its buffers
+        gen._engine.runner.seats = old.seats
+        return gen, gen._engine.runner, device
+
+    yield make
+    for gen in made:
+        gen.close()
 
 
 def build(folder, **settings):

@@ -51,7 +51,8 @@ class _Ops(TorchDispatchMode):
             raise HostSync(str(func))
         if func.overloadpacket is aten.lift_fresh and self.device.capturing is not None:
             raise HostSync("a tensor was made from host values during a capture")
-        if func.is_view or "empty" in str(func):
+        gathers_on_host = func is aten.index_select.out and self.device.is_pinned(kwargs["out"])
+        if func.is_view or "empty" in str(func) or gathers_on_host:
             return func(*args, **kwargs)
         if func._schema.is_mutable:
             self.device.queue(str(func), func, args, kwargs)
@@ -73,7 +74,7 @@ class _NoReads(TorchFunctionMode):
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         reads = func in (torch.Tensor.tolist, torch.Tensor.cpu, torch.Tensor.numpy)
-        if reads and args[0].untyped_storage().data_ptr() not in self.device.pinned:
+        if reads and not self.device.is_pinned(args[0]):
             raise HostSync(func.__name__)
         return func(*args, **(kwargs or {}))
 
@@ -85,7 +86,7 @@ class StandInDevice:
         self.deferred, self.pending, self.done = deferred, deque(), 0
         self.capturing, self.graphs, self.replays = None, [], 0
         self.pinned, self.compiled, self.work_left_at_a_wait = {}, set(), False
-        self._staging = ops.staging
+        self._staging, self.side, self.submitted = ops.staging, None, 0
         ops.can_capture, ops.scope, ops.staging = True, self.scope, self.staging
         ops.mark = partial(_Mark, self)
         for name, value in {
@@ -93,7 +94,7 @@ class StandInDevice:
             "graph": self.graph,
             "Stream": _Stream,
             "current_stream": _Stream,
-            "stream": lambda stream: nullcontext(),
+            "stream": lambda stream: stream.current(),
             "graph_pool_handle": object,
         }.items():
             monkeypatch.setattr(torch.cuda, name, value)
@@ -103,6 +104,9 @@ class StandInDevice:
             tensor = self._staging(size, dtype)
         self.pinned[tensor.untyped_storage().data_ptr()] = tensor
         return tensor
+
+    def is_pinned(self, tensor):
+        return tensor.untyped_storage().data_ptr() in self.pinned
 
     @contextmanager
     def scope(self):
@@ -128,6 +132,10 @@ class StandInDevice:
         self.submit([(name, partial(func, *args, **kwargs))])
 
     def submit(self, work):
+        if self.side is not None:
+            self.side.submit(work)
+            return
+        self.submitted += 1
         if self.capturing is not None:
             self.capturing += work
             return
@@ -150,7 +158,38 @@ class StandInDevice:
 
 class _Stream:
     def wait_stream(self, other):
-        return
+        if isinstance(other, SideStream):
+            other.device.submit(other.held)
+            other.held = []
+
+    def current(self):
+        return nullcontext()
+
+
+class SideStream:
+    """Runs its work at the worst time: when it is joined, or at once if it did not wait."""
+
+    def __init__(self, device):
+        self.device, self.held, self.waited_at = device, [], None
+
+    def wait_stream(self, other):
+        self.waited_at = self.device.submitted
+
+    @contextmanager
+    def current(self):
+        self.device.side = self
+        try:
+            yield
+        finally:
+            self.device.side = None
+
+    def submit(self, work):
+        if self.waited_at == self.device.submitted:
+            self.held += work
+            return
+        with _disable_current_modes():
+            for _, run in work:
+                run()
 
 
 class _Graph:

@@ -9,31 +9,13 @@ import torch
 from fastgen import FastGen, GenArgs
 from fastgen._backends import selfcheck, xformers_attention
 from fastgen._backends.cuda.ops import CudaBackend
-from fastgen._engine.runner import Runner
 from fastgen._ranks import Ranks
-from tests.cuda.conftest import ARGS, PROMPTS, assert_same, build
+from tests.cuda.conftest import ARGS, PROMPTS, assert_same
 from tests.cuda.standins import HostSync, StandInDevice
 from tests.interpreter import needs_interpreter
 from tests.ops.conftest import slow
 
 pytestmark = needs_interpreter
-
-
-@pytest.fixture
-def stand_in(folder, monkeypatch):
-    made = []
-
-    def make(deferred, **settings):
-        made.append(gen := build(folder, **settings))
-        old = gen._engine.runner
-        device = StandInDevice(old.ops, monkeypatch, deferred)
-        gen._engine.runner = Runner(old.model, old.ops, old.cache, old.state)  # pins its buffers
-        gen._engine.runner.seats = old.seats
-        return gen, gen._engine.runner, device
-
-    yield make
-    for gen in made:
-        gen.close()
 
 
 def tokens(completions):

@@ -62,7 +62,8 @@ class CpuBackend(Backend):
             return torch.zeros(shape, dtype=dtype)
         size = round_up(count * dtype.itemsize, 128)
         if self._arena is None or self._arena_used + size > len(self._arena):
-            self._arena = _host.map_memory(max(size, ARENA_BYTES), huge_pages=True)
+            usual = min(ARENA_BYTES, _host.free_memory() // 32)  # `ulimit` counts unused pages too
+            self._arena = _host.map_memory(max(size, usual), huge_pages=True)
             self._arena_used = 0
         offset, self._arena_used = self._arena_used, self._arena_used + size
         return torch.frombuffer(self._arena, dtype=dtype, count=count, offset=offset).view(shape)
@@ -95,7 +96,9 @@ class CpuBackend(Backend):
             self._launch("pack", panels[half:], part, DTYPES[part.dtype], *shape)
 
     def helper(self) -> Backend:
-        return CpuBackend(self.dtype, self.ranks, Pool(self._pool.isa, -(-self._pool.threads // 4)))
+        """One thread cannot copy as fast as the others multiply."""
+        threads = min(self._pool.threads, max(2, self._pool.threads // 2))
+        return CpuBackend(self.dtype, self.ranks, Pool(self._pool.isa, threads))
 
     def read_rows(self, out: Tensor, targets: Tensor, file: int, start: int, rows: Tensor) -> None:
         if len(rows):

@@ -1,0 +1,158 @@
+"""The page in headless Chromium, under a user's Streamlit settings that it must not follow."""
+
+import os
+import re
+import shutil
+from types import SimpleNamespace
+
+import psutil
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from fastgen import FastGen, GenArgs
+from tests.conftest import ROOT
+from tests.playground.conftest import ENDLESS, MARKUP, command
+
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CHROMIUM, reason="no chromium is on PATH")]
+USER_CONFIG = """
+browser.gatherUsageStats = true
+client.toolbarMode = "developer"
+server.baseUrlPath = "elsewhere"
+theme.font = "Mine:{0}/leak.css"
+"""
+# Notes and blocks each attempt of the server and its workers to reach any host.
+SITE = """
+import sys
+
+def hook(event, args):
+    if event in ("socket.connect", "socket.sendto", "socket.getaddrinfo", "socket.gethostbyname"):
+        with open({0!r}, "a") as file:
+            print(event, args, file=file)
+        raise OSError("blocked by the test")
+
+sys.addaudithook(hook)
+"""
+
+
+@pytest.fixture(scope="module")
+def site(folder, tmp_path_factory):
+    home = tmp_path_factory.mktemp("home")
+    (home / ".streamlit").mkdir()
+    (home / ".streamlit/config.toml").write_text(USER_CONFIG.format("http://127.0.0.1:1"))
+    (home / "sitecustomize.py").write_text(SITE.format(str(home / "reached")))
+    env = {
+        "PYTHONPATH": f"{home}{os.pathsep}{ROOT}",
+        "STREAMLIT_BROWSER_GATHER_USAGE_STATS": "true",
+        "STREAMLIT_SERVER_ADDRESS": "0.0.0.0",
+    }
+    flags = f"--max-tokens={ENDLESS}", "--ignore-eos", "--temperature=2", "--offload=layers"
+    expect.set_options(timeout=120_000)
+    with command(folder, *flags, cwd=home, **env) as (server, url), sync_playwright() as driver:
+        browser = driver.chromium.launch(
+            executable_path=CHROMIUM, args=["--disable-gpu", "--disable-quic"]
+        )
+        yield SimpleNamespace(
+            browser=browser, url=url, server=psutil.Process(server.pid), reached=home / "reached"
+        )
+        server.terminate()
+        assert "Traceback" not in server.stderr.read()
+
+
+@pytest.fixture
+def new_tab(site):
+    """Afterwards, checks all that the tabs asked for."""
+    requests, blocked = [], []
+
+    def note(route):
+        requests.append(url := route.request.url)
+        (route.continue_ if url.startswith(f"{site.url}/") else route.abort)()
+
+    def open_tab():
+        tab = context.new_page()
+        tab.on("websocket", lambda socket: requests.append(socket.url.replace("ws", "http", 1)))
+        tab.on("console", lambda said: "Security Policy" in said.text and blocked.append(said.text))
+        tab.goto(site.url)
+        return tab
+
+    with site.browser.new_context(viewport={"width": 1440, "height": 1000}) as context:
+        context.set_default_timeout(120_000)
+        context.route("**/*", note)
+        yield open_tab
+    assert requests and not blocked
+    assert [url for url in requests if not url.startswith(f"{site.url}/") or "leak" in url] == []
+    assert not site.reached.exists(), site.reached.read_text()
+
+
+def click(tab, name):
+    tab.get_by_role("button", name=name, exact=True).click()
+
+
+def submit(tab, number, prompt="hi"):
+    tab.get_by_role("textbox", name="Prompt").fill(prompt)
+    click(tab, "Submit")
+    return tab.locator(f".st-key-run-{number}")
+
+
+def grows(card):
+    text = card.locator("code")
+    expect(text).to_contain_text(re.compile("[a-z]"))
+    expect(text).not_to_have_text(text.text_content())
+    expect(card).to_contain_text("Running")
+
+
+def test_type_submit_stream_stop_and_compare(site, new_tab, folder):
+    tab = new_tab()
+    expect(tab.get_by_text("ignore_eos: True")).to_be_visible()
+    grows(stopped := submit(tab, 1, MARKUP))
+    expect(stopped.locator("code")).to_contain_text(MARKUP)
+    click(tab, "Stop")
+    expect(stopped).to_contain_text(re.compile(r"Stopped · [\d,]+ tokens"))
+    expect(stopped).to_contain_text(re.compile(r"tok/s\s*Memory\s*[\d,]+ MB\s*Peak\s*[\d,]+ MB"))
+    expect(stopped).to_contain_text(re.compile("replay, layer offload.*moved per token", re.S))
+    expect(stopped.get_by_test_id("stText")).to_have_text(MARKUP)
+    assert stopped.locator("img").count() == 0
+    partial = stopped.locator("code").text_content()
+
+    length = tab.get_by_role("slider", name="New tokens")
+    length.press("Home")
+    for _ in range(7):
+        length.press("ArrowRight")
+    tab.get_by_role("spinbutton", name="Seed").fill("5")
+    tab.get_by_text("Eager", exact=True).click()
+    expect(eager := submit(tab, 2)).to_contain_text("Reached the limit · 8 tokens")
+    expect(eager).to_contain_text("eager, layer offload")
+    with FastGen.build(folder, GenArgs(8, temperature=2, seed=5, ignore_eos=True)) as gen:
+        (wanted,) = gen.chat([[{"role": "user", "content": "hi"}]])
+    assert eager.locator("code").text_content() == wanted.text
+    assert len(site.server.children()) == 1
+
+    tab.get_by_text("Sparse", exact=True).click()
+    tab.get_by_text("Chat format").click()
+    expect(sparse := submit(tab, 3)).to_contain_text("moved per token")
+    expect(sparse).to_contain_text(re.compile("approximate.*raw", re.S))
+    assert len(site.server.children()) == 2
+    charts = tab.get_by_test_id("stVegaLiteChart")
+    expect(charts).to_have_count(3)
+    for chart in charts.all():
+        expect(chart.locator(".mark-rect path")).to_have_count(3)
+    assert stopped.locator("code").text_content() == partial
+    assert tab.get_by_text("Deploy").count() == 0
+    listening = [c.laddr.ip for c in site.server.net_connections() if c.status == "LISTEN"]
+    assert listening == ["127.0.0.1"]
+    click(tab, "Clear runs")
+    expect(charts).to_have_count(0)
+    expect(stopped).to_have_count(0)
+
+
+def test_tabs_take_turns_and_a_closed_one_gives_way(new_tab):
+    first, second = new_tab(), new_tab()
+    grows(running := submit(first, 1))
+    expect(dropped := submit(second, 1)).to_contain_text("Waiting for its turn")
+    click(second, "Stop")
+    expect(dropped).to_contain_text("Stopped")
+    expect(waiting := submit(second, 2)).to_contain_text("Waiting for its turn")
+    first.get_by_text("Eager", exact=True).click()
+    grows(running)
+    first.close()
+    grows(waiting)

@@ -18,8 +18,10 @@ SOURCES = Path(__file__).parent / "csrc"
 # The compiler must not fuse or reorder arithmetic: batch invariance rests on one fixed order.
 FLAGS = ["-std=c++17", "-O2", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing"]
 FLAGS += ["-fPIC", "-fvisibility=hidden", "-pthread", "-Wno-psabi"]
+_AVX512 = ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma", "-mf16c"]
 ISA_FLAGS = {
-    "avx512": ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma", "-mf16c"],
+    "avx512vnni": [*_AVX512, "-mavx512vnni", "-DISA_avx512"],
+    "avx512": _AVX512,
     "avx2": ["-mavx2", "-mfma", "-mf16c"],
     "neon": [],
     "portable": [],
@@ -34,7 +36,7 @@ def machine_isas() -> list[str]:
     """The builds that belong to this architecture, best first."""
     machine = platform.machine().lower()
     if machine in ("x86_64", "amd64"):
-        return ["avx512", "avx2", "portable"]
+        return ["avx512vnni", "avx512", "avx2", "portable"]
     return ["neon", "portable"] if machine in ("aarch64", "arm64") else ["portable"]
 
 

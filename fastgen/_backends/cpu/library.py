@@ -36,6 +36,8 @@ def runnable_isas() -> list[str]:
     isas = compiler.machine_isas()
     if "avx2" in isas:
         best = torch.backends.cpu.get_cpu_capability().lower()
+        if best == "avx512" and getattr(torch.cpu, "get_capabilities", dict)().get("avx512_vnni"):
+            best = "avx512vnni"
         return isas[isas.index(best if best in isas else "portable") :]
     return isas
 

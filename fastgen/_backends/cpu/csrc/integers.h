@@ -53,15 +53,35 @@ INLINE Ints dot_words(Words a, Words b) {
 #endif
 }
 
-// In each word, the dot product of its two codes, which are below 16, and two signed bytes of x.
-INLINE Words dot_codes(Bytes codes, Ints x) {
-#if defined(X86)
-  return (Words)X86(maddubs_epi16, codes, x);
+// The same, added to `sums`. VNNI's one instruction is slow unless CHAINS other sums hide its wait.
+template <int CHAINS>
+INLINE Ints add_words(Ints sums, Words a, Words b) {
+#if defined(ISA_avx512vnni)
+  if (CHAINS >= 4) return (Ints)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)a, (__m512i)b);
+#endif
+  return sums + dot_words(a, b);
+}
+
+// `add_codes` adds the products of codes, which are below 16, and signed bytes of x, up to 8 times
+// over. `total_codes` then gives the sum for each lane's four bytes.
+#if defined(ISA_avx512vnni)
+using CodeSums = Ints;
+INLINE Ints total_codes(CodeSums sums) { return sums; }
+#else
+using CodeSums = Words;  // each of 16 products, so at most 30,480
+INLINE Ints total_codes(CodeSums sums) { return dot_words(sums, Words{} + 1); }
+#endif
+
+INLINE CodeSums add_codes(CodeSums sums, Bytes codes, Ints x) {
+#if defined(ISA_avx512vnni)
+  return (Ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)codes, (__m512i)x);
+#elif defined(X86)
+  return sums + (Words)X86(maddubs_epi16, codes, x);
 #elif defined(ISA_neon)
   int8x16_t a = (int8x16_t)codes, b = (int8x16_t)x;
-  return vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b));
+  return sums + vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b));
 #else
-  return ((Words)codes & 15) * ((Words)((Pairs)x << 8) >> 8) +
+  return sums + ((Words)codes & 15) * ((Words)((Pairs)x << 8) >> 8) +
          ((Words)codes >> 8) * ((Words)x >> 8);
 #endif
 }

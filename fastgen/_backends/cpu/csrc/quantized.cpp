@@ -34,14 +34,17 @@ struct Int8 {
   static INLINE void unpack(Words* weights, const u8* codes, i64 i) {
     weights[0] = load_words(codes + i * WIDTH * 2);
   }
-  static INLINE Sums dot(Words weights, Ints x) { return dot_words(weights, (Words)x); }
+  template <int CHAINS>
+  static INLINE Sums add(Sums sums, Words weights, Ints x) {
+    return add_words<CHAINS>(sums, weights, (Words)x);
+  }
   static INLINE Ints total(Sums sums) { return sums; }
 };
 
 struct Int4 {
   using Value = i8;
   using Scale = Half;
-  using Sums = Words;  // each of 16 products, so at most 30,480
+  using Sums = CodeSums;
   static constexpr int GROUP = 32, BYTES = GROUP * LANES / 2, SPLIT = 2, LARGEST = 127;
   static constexpr int ORDER[8] = {0, 2, 4, 6, 1, 3, 5, 7};
   static constexpr float UNIT = 1;
@@ -51,8 +54,11 @@ struct Int4 {
     settle(packed);
     weights[0] = (Words)nibbles(packed, 0), weights[1] = (Words)nibbles(packed, 1);
   }
-  static INLINE Sums dot(Words weights, Ints x) { return dot_codes((Bytes)weights, x); }
-  static INLINE Ints total(Sums sums) { return dot_words(sums, Words{} + 1); }
+  template <int CHAINS>
+  static INLINE Sums add(Sums sums, Words weights, Ints x) {
+    return add_codes(sums, (Bytes)weights, x);
+  }
+  static INLINE Ints total(Sums sums) { return total_codes(sums); }
 };
 
 // NF4_LEVELS of packed.py, times 1023: a sum of 64 products then fits 32 bits.
@@ -106,7 +112,8 @@ INLINE void add_tile(float* sums, F fetch, const Factors& factors, const Inputs<
       UNROLL for (int n = 0; n < PARTS; n++) {
         if (m == 0) fetch(weights[n], i * PARTS + n);
         UNROLL for (int j = 0; j < SPLIT; j++) {
-          dots[m][n] += Scheme::dot(weights[n][j], spread((const i32*)x[m].values + i * SPLIT + j));
+          const Ints inputs = spread((const i32*)x[m].values + i * SPLIT + j);
+          dots[m][n] = Scheme::template add<ROWS>(dots[m][n], weights[n][j], inputs);
           settle(dots[m][n]);
         }
       }

@@ -333,9 +333,7 @@ class FastGen:
         yield piece
 
     def _run(self, requests: list[Request], graphs: bool = True) -> Stats:
-        stats: list[
-            Stats
-        ] = []  # another thread may replace `self.stats` before the caller reads it
+        stats = list[Stats]()  # another thread may replace `self.stats` before the caller reads it
         with self._submitted(requests, stats) as engine:
             unfinished = requests[::-1]
 

@@ -99,6 +99,19 @@ def test_a_job_resumes_with_layers_but_not_with_another_density(folder, tmp_path
     assert "mlp_density" in desk.refused("--seed=0", "--offload=sparse", "--mlp-density=0.5")
 
 
+def test_a_plan_counts_the_budget_in_place_of_the_weights(folder, tmp_path, capsys, monkeypatch):
+    def room(*flags):
+        done = desk.run("--dry-run", "--device=cpu", *flags)
+        return int(re.search(r"room for ([\d,]+)", done.out)[1].replace(",", ""))
+
+    desk = Desk(folder, tmp_path, capsys)
+    desk.write(prompts(2))
+    monkeypatch.setattr(_host, "free_memory", lambda: 800_000)
+    assert (
+        0 == room() < room("--offload=layers") < room("--offload=layers", "--weight-budget=300kB")
+    )
+
+
 @pytest.mark.slow
 def test_ranks_give_the_bits_that_they_give_with_resident_weights(folder):
     def launched(*flags):

@@ -16,7 +16,7 @@ from fastgen._bench.timeline import Timeline
 from fastgen._engine.loop import Engine
 
 log = logging.getLogger("fastgen")
-OPS = ("embed", "add_norm", "linear", "rope_cache", "take_rows", "sample")
+OPS: tuple[str, ...] = ("embed", "add_norm", "linear", "rope_cache", "take_rows", "sample")
 OPS += ("choose_neurons", "sparse_up", "sparse_down")
 
 

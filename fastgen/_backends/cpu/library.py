@@ -36,8 +36,8 @@ def runnable_isas() -> list[str]:
     isas = compiler.machine_isas()
     if "avx2" in isas:
         best = torch.backends.cpu.get_cpu_capability().lower()
-        if best == "avx512" and getattr(torch.cpu, "get_capabilities", dict)().get("avx512_vnni"):
-            best = "avx512vnni"
+        if best == "avx512" and hasattr(torch.cpu, "get_capabilities"):
+            best += "vnni" if torch.cpu.get_capabilities().get("avx512_vnni") else ""
         return isas[isas.index(best if best in isas else "portable") :]
     return isas
 

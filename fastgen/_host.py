@@ -45,9 +45,14 @@ def free_memory() -> int:
             free = min(free, int(limit[0]) - sum(int(stat.get(name, 0)) for name in held))
     if hasattr(psutil, "RLIMIT_AS"):  # `ulimit -v` and `ulimit -d`
         process = psutil.Process()
-        for kind, counted in ((psutil.RLIMIT_AS, "vms"), (psutil.RLIMIT_DATA, "data")):
+        sizes = process.memory_info()
+        coming = 160 << 20  # two threads that have yet to run each take addresses for a heap
+        for kind, used in {
+            psutil.RLIMIT_AS: sizes.vms + coming,
+            psutil.RLIMIT_DATA: sizes.data,
+        }.items():
             if (most := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:
-                free = min(free, most - getattr(process.memory_info(), counted))
+                free = min(free, most - used)
     return max(0, free)
 
 

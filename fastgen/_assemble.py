@@ -17,6 +17,7 @@ from fastgen._backends.selfcheck import Shape
 from fastgen._batch import Batch, Feed, State
 from fastgen._engine.loop import Engine
 from fastgen._engine.runner import Runner
+from fastgen._host import show
 from fastgen._offload import load_offloaded
 from fastgen._options import Options
 from fastgen._quantizing import quantized
@@ -118,18 +119,21 @@ def assemble(
 
     page_bytes = math.prod(cache_shape(1)) * ops.cache_dtype.itemsize
     pages_each = -(-context // ops.page_size)
+    lighter = " or --weight-budget" * bool(options.offload)
     if options.kv_cache_tokens is None:
         one_page = ops.zeros(cache_shape(1), ops.cache_dtype)
         budget = ops.cache_budget(partial(_largest_step, model, one_page, state, context))
         pages = min(ranks.gather_ints(min(budget // page_bytes, max_batch * pages_each)))
         if pages < 1:
-            raise ConfigError("no memory is left for the KV cache: lower --max-batch, or free some")
+            raise ConfigError(
+                f"no memory is left for the KV cache: lower --max-batch{lighter}, or free some"
+            )
     else:
         pages = -(-options.kv_cache_tokens // ops.page_size)
         if (free := min(ranks.gather_ints(ops.free_memory() // page_bytes))) < pages:
             raise ConfigError(
-                f"a cache of that size needs {pages * page_bytes / 1e9:.1f} GB, "
-                f"and {free * page_bytes / 1e9:.1f} GB is free: lower --kv-cache-tokens"
+                f"a cache of that size needs {show(pages * page_bytes)}, "
+                f"and {show(free * page_bytes)} is free: lower --kv-cache-tokens{lighter}"
             )
     cache = ops.zeros(cache_shape(pages + 1), ops.cache_dtype)
     # A host gives memory to a page when it is first written, so there old prefixes are rationed.
@@ -154,3 +158,5 @@ def _largest_step(model: Transformer, cache: Tensor, state: State, context: int)
     left = len(model._buffers.residual) - outputs - 1
     feeds += [Feed(slot, 0, min(context, left - at), 0) for at in range(0, left, context)]
     model._forward(Batch.over(state.table.new_tensor(Batch.encode(feeds)), state, feeds), cache)
+    if offload := model._weights.offload:
+        offload.traffic()  # or the first call would count this step's

@@ -56,13 +56,12 @@ def free_memory() -> int:
     return max(0, free)
 
 
-def require_memory(size: int, ranks: int) -> None:
-    """For the weights that each of a host's `ranks` keeps off its GPU."""
-    if size > (free := free_memory() // ranks):
-        raise ConfigError(
-            f"the offloaded weights need {size / 1e9:.1f} GB of host memory, and {free / 1e9:.1f} "
-            "GB is free: use --quantize with --offload layers, or read from disk with --device cpu"
-        )
+def show(size: int) -> str:
+    """Rounded up, so that it is enough as a setting."""
+    if size >= 10**10:
+        return f"{-(-size // 10**8) / 10:g} GB"
+    unit, name = (10**6, "MB") if size >= 10**7 else (10**3, "kB") if size >= 10**4 else (1, "B")
+    return f"{-(-size // unit)} {name}"
 
 
 def read_into(target: memoryview, file: int, start: int) -> None:
@@ -81,8 +80,8 @@ def map_memory(size: int, huge_pages: bool = False) -> mmap.mmap:
         memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
     except (OSError, OverflowError) as error:
         raise ConfigError(
-            f"the system refused {size / 1e9:.1f} GB of memory: "
-            "lower --kv-cache-tokens, --max-batch or --max-seq-len"
+            f"the system refused {show(size)} of memory: "
+            "lower --kv-cache-tokens, --max-batch, --max-seq-len or any --weight-budget"
         ) from error
     if huge_pages and hasattr(mmap, "MADV_HUGEPAGE"):
         with contextlib.suppress(OSError):  # the kernel may have been built without them

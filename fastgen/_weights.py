@@ -11,6 +11,7 @@ from tqdm import tqdm
 
 from fastgen._backends.base import Backend, Matrix
 from fastgen._batch import Batch
+from fastgen._host import show
 from fastgen._model_args import ModelArgs
 from fastgen._quantized.packed import BITS, Packed
 from fastgen._sharding import Cut, Shard, layer_cuts, shard_of
@@ -155,7 +156,7 @@ def load_weights(source: Source, ops: Backend, progress: bool = False) -> Weight
     loader = Loader(source, ops, progress)
     if (size := loader.total()) > (free := free_for_weights(ops)):
         raise ConfigError(
-            f"the weights need {size / 1e9:.1f} GB, and {free / 1e9:.1f} GB is free: "
+            f"the weights need {show(size)}, and {show(free)} is free: "
             "use --quantize, --offload layers, a smaller --dtype, or more ranks on more devices"
         )
     with loader.loading():

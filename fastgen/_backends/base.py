@@ -113,7 +113,7 @@ class Backend(ABC):
         except torch.OutOfMemoryError as error:
             raise ConfigError(
                 f"{self.device} ran out of memory: lower --kv-cache-tokens or --max-batch, "
-                "or split the model over more GPUs"
+                "use --offload with a lower --weight-budget, or split the model over more GPUs"
             ) from error
 
     # Memory
@@ -126,6 +126,21 @@ class Backend(ABC):
     def staging(self, size: int, dtype: torch.dtype) -> Tensor:
         """Host memory that can be copied to and from the device without waiting."""
         return torch.zeros(size, dtype=dtype, pin_memory=self.device.type == "cuda")
+
+    def free_pinned(self) -> None:
+        """torch keeps the pinned memory of dropped tensors, out of the system's reach."""
+        if self.device.type == "cuda" and hasattr(torch._C, "_host_emptyCache"):
+            torch._C._host_emptyCache()
+
+    def require_host_memory(self, size: int) -> None:
+        """For the weights that each of a host's ranks keeps off its GPU."""
+        self.free_pinned()
+        if size > (free := _host.free_memory() // self.ranks.on_host):
+            raise ConfigError(
+                f"the offloaded weights need {_host.show(size)} of host memory, and "
+                f"{_host.show(free)} is free: use --offload layers with a higher --weight-budget "
+                "or smaller weights, or read them from disk with --device cpu"
+            )
 
     def free_memory(self) -> int:
         """The bytes that this rank may still take."""

@@ -11,6 +11,8 @@ from fastgen._quantized.packed import Packed
 
 BLOCK_ELEMENTS = 1 << 22  # of a quantized matrix that are widened at once
 
+CHOSEN_ROWS = 256  # at a time: choosing takes many times the memory of the gates
+
 
 class ReferenceBackend(Backend):
     name = "reference"
@@ -61,12 +63,15 @@ class ReferenceBackend(Backend):
 
     def choose_neurons(self, gate: Tensor, addend: Tensor | None, keep: int, batch: Batch) -> None:
         width = gate.shape[1]
-        values = F.silu((gate if addend is None else gate + addend[:, :width]).float())
         sparse = batch.positions >= batch.state.table[batch.token_slots, Setting.PROMPT_LENGTH]
         if len(gate) < len(sparse):
             sparse = sparse[batch.output_tokens]
-        least = values.abs().topk(keep, sorted=False).values.amin(1, keepdim=True)
-        gate.copy_(torch.where(sparse[:, None] & (values.abs() < least), 0, values))
+        for first in range(0, len(gate), CHOSEN_ROWS):
+            rows = slice(first, first + CHOSEN_ROWS)
+            part = gate[rows]
+            values = F.silu((part if addend is None else part + addend[rows, :width]).float())
+            least = values.abs().topk(keep, sorted=False).values.amin(1, keepdim=True)
+            part.copy_(torch.where(sparse[rows, None] & (values.abs() < least), 0, values))
 
     def sparse_up(
         self, out: Tensor, x: Tensor, pool: Tensor, places: Tensor, addend: Tensor | None

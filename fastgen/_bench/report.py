@@ -35,8 +35,13 @@ HEADINGS = (
 
 
 def table(limits: Limits, rows: list[Row]) -> str:
+    lines = [[*line] for line in (*zip(*HEADINGS, strict=True), *map(_cells, rows))]
+    if any(row.moved_bytes_per_token for row in rows):
+        moved = (f"{row.moved_bytes_per_token / 1e6:,.1f}" for row in rows)
+        for line, cell in zip(lines, ("moved", "MB/token", *moved), strict=True):
+            line.append(cell)
     return (
-        columns([*zip(*HEADINGS, strict=True), *map(_cells, rows)])
+        columns(lines)
         + f"\nShares are of {limits.bytes_per_s / 1e9:.1f} GB/s and "
         + f"{limits.flops_per_s / 1e9:.0f} GFLOP/s, measured with {limits.method}."
     )

@@ -36,6 +36,7 @@ class Row(Point):
     latency_p90_s: float
     latency_p99_s: float
     peak_bytes: int
+    moved_bytes_per_token: float
     prefill_rounds: list[float]
     decode_rounds: list[float]
 
@@ -106,6 +107,7 @@ def summarize(point: Point, trials: list[Trial], cost: Cost, limit: Limits) -> R
         latency_p90_s=p90,
         latency_p99_s=p99,
         peak_bytes=max(trial.peak_bytes for trial in trials),
+        moved_bytes_per_token=median(trial.moved for trial in trials),
         prefill_rounds=[batch * point.prompt_length / max(t.first_tokens) for t in trials],
         decode_rounds=[batch * steps / sum(trial.steps) for trial in trials],
     )

@@ -8,6 +8,7 @@ from itertools import pairwise
 from fastgen import _memory
 from fastgen._adapters import Adapter
 from fastgen._assemble import Assembly
+from fastgen._engine.tally import Tally
 from fastgen._scheduling.request import Request
 from fastgen.config import GenArgs
 from fastgen.errors import ConfigError
@@ -27,6 +28,7 @@ class Trial:
     steps: list[float]  # the seconds of each decode step
     keys: int  # that the first of those steps attends to, over the whole batch
     peak_bytes: int  # of the rank that holds most
+    moved: float = 0  # this rank's bytes of offloaded weights, for each decoded token
 
 
 class Workload:
@@ -100,7 +102,7 @@ class Workload:
 
         _memory.reset_peak(ops.device)
         ops.ranks.gather_ints(0)  # so that no rank's clock counts a wait for another
-        start = time.perf_counter()
+        before, start = engine.tally.since(Tally()), time.perf_counter()
         try:
             engine.submit(requests)
             engine.run_until(started, point.replay)
@@ -112,9 +114,9 @@ class Workload:
         if made != point.batch * point.output_length:
             raise AssertionError("part of the batch missed a timed step")
         steps = [after - before for before, after in pairwise(ticks)]
-        return Trial(
-            first_tokens, steps, keys, max(ops.ranks.gather_ints(_memory.peak(ops.device)))
-        )
+        peak = max(ops.ranks.gather_ints(_memory.peak(ops.device)))
+        moved = engine.footprint(engine.tally.since(before))["bytes_per_token"]
+        return Trial(first_tokens, steps, keys, peak, moved)
 
     @property
     def _cache_tokens(self) -> int:

@@ -15,7 +15,6 @@ import sys
 import warnings
 import weakref
 import zipfile
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -53,8 +52,14 @@ class TensorFile:
         except OSError as error:
             raise _unreadable(self.path, error) from error
         if all_used and sys.platform == "linux":
-            with suppress(OSError):  # before Linux 5.14, each few pages take a fault instead
+            try:
                 pages.madvise(_POPULATE_READ)
+            except OSError as error:  # before Linux 5.14, each few pages take a fault instead
+                if error.errno in (errno.EFAULT, errno.EIO):  # touching them would be a SIGBUS
+                    raise CheckpointError(
+                        f"{self.path} changed or could not be read while it was in use: "
+                        "check the disk, and load the model again"
+                    ) from error
         return torch.frombuffer(pages, dtype=torch.uint8, offset=skipped)
 
     def _state(self) -> tuple[int, int]:
@@ -176,7 +181,8 @@ def _unreadable(path: Path, error: Exception) -> CheckpointError:
         )
     elif isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM:
         problem = (
-            "cannot be mapped into memory: raise the process's limit, or lower --weight-budget"
+            "cannot be mapped into memory: raise the process's limit, "
+            "or use --offload layers with a lower --weight-budget"
         )
     elif isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
         problem = f"cannot be read ({error.strerror}): check the disk, and the limit on open files"

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import logging
 import os
 import sys
 from contextlib import ExitStack, closing
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from fastgen._adapters import Adapter
     from fastgen._assemble import Assembly
 
+log = logging.getLogger("fastgen")
 PICTURES = (".png", ".svg", ".pdf")
 
 
@@ -55,6 +57,10 @@ def run(given: argparse.Namespace) -> int:
     from fastgen._bench import report, sweep
     from fastgen._bench.trial import Point, Workload
 
+    if first and given.random_weights and options.offload:
+        log.warning(
+            "random weights are read from no checkpoint, so a real one may stream more slowly"
+        )
     parts, adapters = _start(given, options, first and os.isatty(2))
     with closing(parts.engine) as engine:
         args = _checks.gen_args(flags.gen_args(given), engine.runner.model.args.vocab_size)

@@ -11,7 +11,7 @@ from fastgen import _checks
 from fastgen._cli import flags
 from fastgen._options import DEFAULT_DENSITY
 from fastgen._playground.engines import Engines
-from fastgen._playground.messages import LARGEST_SEED, Job, Recipe
+from fastgen._playground.messages import LARGEST_SEED, MODES, Job, Recipe
 from fastgen.errors import ConfigError
 
 LOOPBACK, PORT = "127.0.0.1", 8501
@@ -39,6 +39,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(**DEFAULTS)
     for action in parser._actions:
         action.help = HELP.get(action.dest, action.help)
+        if action.dest == "offload":
+            action.choices = MODES
 
 
 def run(given: argparse.Namespace) -> int:

@@ -9,7 +9,7 @@ from fastgen._options import CHOICES, HIGHEST, Options
 from fastgen._quantized.perplexity import TOKENS, WINDOWS, first_windows, perplexity
 from fastgen.errors import ConfigError
 
-_SCORING = ("windows", "window_tokens", "device", "dtype", "backend")
+_SCORING = ("windows", "window_tokens", "device", "dtype", "backend", "offload", "weight_budget")
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -26,6 +26,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
     add("--dtype", choices=CHOICES["dtype"], help="to score in (default: as stored)")
     add("--backend", choices=CHOICES["backend"], help="reference is plain torch, and slow")
+    add("--offload", choices=["layers"], help="to score a model larger than memory")
+    add("--weight-budget", metavar="SIZE", help="with --offload, the room for weights, as in 4GB")
 
 
 def run(given: argparse.Namespace) -> int:
@@ -37,7 +39,8 @@ def run(given: argparse.Namespace) -> int:
         raise ConfigError("quantize is one process: run it without torchrun, for any rank count")
     if not given.out:
         raise ConfigError("OUT is empty: name a new or empty folder")
-    Options(threads=given.threads)
+    offload, budget = scoring.get("offload"), scoring.get("weight_budget")
+    Options(threads=given.threads, offload=offload, weight_budget=budget)
     text = None if given.text is None else _read_text(Path(given.text).expanduser())
 
     import torch

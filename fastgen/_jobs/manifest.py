@@ -72,4 +72,5 @@ def versions() -> dict[str, str]:
 
 
 def _shown(settings: dict[str, Any], name: str) -> str:
-    return json.dumps(settings[name])[:80] if name in settings else "the default"
+    usual = "layers or none" if name == "offload" else "the default"
+    return json.dumps(settings[name])[:80] if name in settings else usual

@@ -11,7 +11,9 @@ from fastgen._weights import Loader, Weights, free_for_weights
 def load_offloaded(source: Source, ops: Backend, options: Options, progress: bool) -> Weights:
     assert not isinstance(options.weight_budget, str)
     loader = Loader(source, ops, progress)
-    budget = Budget(options.weight_budget, free_for_weights(ops), ops.ranks)
+    token = 2 * source.args.n_layers * len(loader.shard.kv_heads) * source.args.head_dim
+    cache = (options.kv_cache_tokens or 0) * token * ops.cache_dtype.itemsize
+    budget = Budget(options.weight_budget, free_for_weights(ops), ops.ranks, cache)
     if options.mlp_density is None:
         return layers.load(loader, budget)
     return sparse.load(loader, budget, options.mlp_density)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fastgen._backends.base import Matrix
+from fastgen._host import show
 from fastgen._quantized.packed import Packed
 from fastgen._ranks import Ranks
 from fastgen._sharding import Cut
@@ -22,6 +23,7 @@ class Budget:
     asked: int | None
     free: int
     ranks: Ranks
+    cache: int = 0  # the bytes of a KV cache whose size was given
 
     def settle(self, least: int, most: int, mode: str) -> int:
         """The bytes to take, for weights that work in `least` and have no use for over `most`."""
@@ -32,7 +34,7 @@ class Budget:
                 f"a weight budget of {show(self.asked)} is too small for --offload {mode}: "
                 f"give at least --weight-budget {show(enough).replace(' ', '')}{other}"
             )
-        size = min(most, self.asked or max(least, self.free // 2))
+        size = min(most, self.asked or max(least, (self.free - self.cache) // 2))
         if size > self.free:
             remedy = "lower --weight-budget" if least <= self.free else "free some, or add ranks"
             raise ConfigError(
@@ -74,14 +76,6 @@ def outside_layers(loader: Loader) -> int:
     """The bytes of the embedding, the head and every norm, which always stay."""
     norms = (2 * loader.args.n_layers + 1) * loader.args.dim * torch.float32.itemsize
     return norms + Blanks(loader, "", loader.tables).size
-
-
-def show(size: int) -> str:
-    """Rounded up, so that it is enough as a budget."""
-    if size >= 10**10:
-        return f"{-(-size // 10**8) / 10:g} GB"
-    unit, name = (10**6, "MB") if size >= 10**7 else (10**3, "kB") if size >= 10**4 else (1, "B")
-    return f"{-(-size // unit)} {name}"
 
 
 def _first_row(loader: Loader, prefix: str, cut: Cut) -> Packed | None:

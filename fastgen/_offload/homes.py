@@ -7,7 +7,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fastgen import _host
 from fastgen._backends.base import Backend
 from fastgen._offload.neuron_cache import Indices
 from fastgen._offload.scratch import Scratch
@@ -65,7 +64,7 @@ class OnHost:
     place = "host memory"
 
     def __init__(self, ops: Backend, pool: Tensor, neurons: int, layers: int) -> None:
-        _host.require_memory((layers + 2) * pool[:neurons].nbytes, ops.ranks.on_host)
+        ops.require_host_memory((layers + 2) * pool[:neurons].nbytes)
         self._ops, self._pool, self._tables = ops, pool.flatten(1), list[Tensor]()
         self.places = ops.zeros((neurons,), torch.int32)
         self._gathered = ops.staging(pool[:neurons].numel(), pool.dtype).view(neurons, -1)

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from fastgen import _host
 from fastgen._backends.base import Matrix
-from fastgen._offload.budget import Blanks, Budget, Carver, outside_layers, show
+from fastgen._host import show
+from fastgen._offload.budget import Blanks, Budget, Carver, outside_layers
 from fastgen._offload.lanes import Lane, StreamLane, ThreadLane, Transfer
 from fastgen._offload.scratch import Scratch
 from fastgen._weights import Layer, Loader, Weights
@@ -120,7 +121,7 @@ class _Pinned:
 
     def __init__(self, loader: Loader, size: int) -> None:
         self._loader = loader
-        _host.require_memory(size, loader.ops.ranks.on_host)
+        loader.ops.require_host_memory(size)
 
     def __call__(self, prefix: str, staged: dict[str, Matrix], buffer: Tensor) -> Transfer:
         _fill(self._loader, prefix, staged)

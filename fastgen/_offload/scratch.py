@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fastgen import _host
-from fastgen._offload.budget import show
+from fastgen._host import show
 from fastgen.errors import ConfigError
 
 

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from fastgen._backends.base import Backend, Matrix
 from fastgen._batch import Batch
-from fastgen._offload.budget import Blanks, Budget, outside_layers, show
+from fastgen._host import show
+from fastgen._offload.budget import Blanks, Budget, outside_layers
 from fastgen._offload.homes import Home, OnDisk, OnHost
 from fastgen._offload.neuron_cache import Indices, NeuronCache
 from fastgen._options import SPARSE_IS_DENSE
@@ -112,10 +113,13 @@ def load(loader: Loader, budget: Budget, density: float) -> Weights:
             layers.append(loader.layer(prefix, gate_up=gate_up, down=Down(dim, width, neurons)))
         weights = loader.weights(layers, neurons)
     if ops.ranks.rank == 0:
-        log.info(
-            f"{cached / width:.0%} of the MLP's neurons stay in memory, and the rest come from "
-            f"{show(count * width * row)} in {home.place}"
-        )
+        if cached == width:
+            log.warning("all the weights fit the budget, so --offload sparse saves no memory")
+        else:
+            log.info(
+                f"{cached / width:.0%} of the MLP's neurons stay in memory, and the rest come from "
+                f"{show(count * width * row)} in {home.place}"
+            )
         if neurons.keep < width:
             log.warning(f"answers are approximate: each token uses {density:.0%} of the neurons")
     return weights

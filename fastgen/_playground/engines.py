@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from queue import SimpleQueue
 
 from fastgen._playground.messages import STOP, Ended, Job, Loaded, Progress, Recipe
-from fastgen._playground.process import Died, Process
-from fastgen.errors import FastGenError
+from fastgen._playground.process import Process
+from fastgen.errors import FastGenError, RequestError
 from fastgen.stats import Stats
 
 log = logging.getLogger("fastgen")
@@ -89,8 +89,10 @@ class Engines:
             except Exception as error:  # the runs behind this one must still get their turn
                 if not isinstance(error, FastGenError):
                     log.exception("a run failed")
-                again = ". Submit loads it again." * isinstance(error, Died)
-                run.state, run.error = "failed", f"{error}{again}"
+                run.state, run.error = "failed", str(error)
+                if run.job.mode in self._processes and not isinstance(error, RequestError):
+                    self._processes.pop(run.job.mode).close()
+                    run.error += ". Submit loads it again."
             run.done.set()
 
     def _perform(self, run: Run) -> str:

@@ -64,6 +64,6 @@ class Process:
 
 def _fate(status: int) -> str:
     if status == -signal.SIGKILL:
-        return "was killed, perhaps for lack of memory: free some, or offload"
+        return "was killed, perhaps for lack of memory: free some, or offload more"
     cause = signal.strsignal(-status) if status < 0 else f"status {status}"
     return f"ended ({cause}): see its output in the terminal"

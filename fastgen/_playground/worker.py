@@ -83,7 +83,7 @@ class Worker:
 
 def _load(recipe: Recipe) -> tuple["FastGen", Loaded]:
     from fastgen import _choose
-    from fastgen._offload.budget import show
+    from fastgen._host import show
     from fastgen._playground.budget import default_budget
     from fastgen.generate import FastGen
 

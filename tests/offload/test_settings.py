@@ -64,6 +64,34 @@ def test_the_default_budget_follows_the_free_memory(folder, monkeypatch, offload
         build(folder, offload=offload, weight_budget="1GB")
 
 
+def test_the_default_budget_leaves_room_for_the_cache_that_is_asked_for(folder, monkeypatch):
+    def hit_rate(**settings):
+        with build(folder, offload="layers", **settings) as gen:
+            gen.generate([ids(3)], seeded(3))
+            return gen.stats.hit_rate
+
+    monkeypatch.setattr(_host, "free_memory", lambda: 4_000_000)
+    assert hit_rate(kv_cache_tokens=16) == 1 > hit_rate(kv_cache_tokens=1600)
+    with pytest.raises(ConfigError, match="is free: lower --kv-cache-tokens or --weight-budget"):
+        hit_rate(kv_cache_tokens=10_000)
+
+
+def test_quantize_scores_and_bench_times_with_layers(folder, tmp_path, capsys):
+    def perplexity(name, *flags):
+        command = ["quantize", str(folder), str(tmp_path / name), f"--text={text}", "--windows=1"]
+        assert main([*command, "--window-tokens=16", *flags]) == 0
+        return capsys.readouterr().out.splitlines()[-1]
+
+    (text := tmp_path / "text").write_text("Once upon a time there was a cat. " * 9)
+    flags = ["--offload=layers", f"--weight-budget={least(folder, 'layers')}"]
+    assert perplexity("offloaded", *flags) == perplexity("resident")
+
+    sweep = ["--batch-sizes=1,2", "--prompt-lengths=4", "--output-lengths=2", "--replay=on"]
+    assert main(["bench", str(folder), *sweep, "--rounds=1", f"--json={text}", *flags]) == 0
+    one, two = (row["moved_bytes_per_token"] for row in json.loads(text.read_text())["rows"])
+    assert one == 2 * two > 0 and "MB/token" in capsys.readouterr().out
+
+
 def test_a_scratch_file_that_cannot_be_had(folder, scratch, monkeypatch):
     scratch.touch()
     with pytest.raises(ConfigError, match="XDG_CACHE_HOME"):

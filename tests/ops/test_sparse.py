@@ -36,7 +36,10 @@ def mlp(ops, gates, x, up, down, seed=0, addends=(None, None)):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(("width", "keep"), [(1, 1), (43, 1), (100, 37), (100, 100)])
 @pytest.mark.parametrize("picked", [False, True])
-def test_only_tokens_after_their_prompt_lose_neurons(backend, kind, width, keep, picked):
+def test_only_tokens_after_their_prompt_lose_neurons(
+    backend, kind, width, keep, picked, monkeypatch
+):
+    monkeypatch.setattr("fastgen._backends.reference.CHOSEN_ROWS", 4)
     ops, feeds = backend(kind), [Feed(0, 7, 11, 3), Feed(1, 2, 4, 1)]
     sparse = torch.tensor([0, 1, 1, 1] if picked else [0, 0, 1, 1, 0, 1]).bool()
     gate, addend = random(len(sparse), width), random(len(sparse), 2 * width) / 7

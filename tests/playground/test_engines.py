@@ -1,3 +1,4 @@
+import shutil
 import threading
 from contextlib import closing
 
@@ -10,6 +11,7 @@ from fastgen._options import Options
 from fastgen._playground.budget import default_budget
 from fastgen._playground.engines import Engines, Run
 from fastgen._playground.messages import Job, Recipe
+from tests.offload.conftest import least
 from tests.playground.conftest import ENDLESS, ended, until
 
 ARGS = GenArgs(12, seed=3)
@@ -139,3 +141,14 @@ def test_the_default_budget_leaves_something_to_move(folder, settings):
 def test_the_default_budget_yields_to_a_lack_of_memory(folder, monkeypatch):
     monkeypatch.setattr("fastgen._playground.budget.free_for_weights", lambda ops: 10**6)
     assert default_budget(str(folder), Options(offload="layers"), torch.device("cpu")) is None
+
+
+def test_an_engine_whose_checkpoint_changed_is_loaded_again(folder, tmp_path):
+    copy = shutil.copytree(folder, tmp_path / "copy")
+    settings = {"threads": 1, "weight_budget": least(copy, "layers")}
+    with closing(Engines(Recipe(str(copy), settings))) as engines:
+        before = answer(engines, "hi", ARGS, mode="layers")
+        assert before.stats.bytes_moved
+        (copy / "model.safetensors").touch()
+        assert "Submit loads it again" in answer(engines, "hi", ARGS, mode="layers").error
+        assert answer(engines, "hi", ARGS, mode="layers").text == before.text

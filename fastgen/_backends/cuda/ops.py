@@ -59,6 +59,7 @@ class CudaBackend(ReferenceBackend):
         if self._graphs is not None:
             self._graphs.close()
         self._workspace = Workspace(self.device)
+        self.free_pinned()
         super().close()
 
     def new_matrix(

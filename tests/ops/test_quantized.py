@@ -124,6 +124,16 @@ def test_inputs_that_8_bits_hold(backend, kind, scheme):
     assert_near(product(ops, x, weights), expected(x, weights), ops, scheme, exact_inputs=True)
 
 
+@pytest.mark.parametrize("kind", NATIVE)
+@pytest.mark.parametrize("rows", [1, 7, 70])
+def test_rounding_the_inputs_is_int4s_only_error(backend, kind, rows):
+    weights, x = quantize(random(100, 320) / 18, "int4"), random(rows, 320)
+    groups = x.unflatten(1, (-1, GROUP["int4"]))
+    scales = groups.abs().amax(-1, keepdim=True) / 127
+    rounded = ((groups * (1 / scales)).round() * scales).flatten(1)
+    assert_close(product(backend(kind), x, weights), expected(rounded, weights), torch.float32)
+
+
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("cols", [range(100), range(64, 200), range(43, 86), range(199, 200)])
 def test_a_slice_may_cut_groups(backend, kind, scheme, cols):

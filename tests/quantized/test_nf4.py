@@ -90,7 +90,9 @@ def test_larger_blocks(written, damaged, model, size):
     codes, state = bnb.quantize_4bit(weight, None, None, size, True, "nf4")
     with edit_tensors(damaged / "model.safetensors") as tensors:
         tensors |= {DOWN: codes, **{f"{DOWN}.{k}": v for k, v in state.as_dict(True).items()}}
-    down = {"layers.1.feed_forward.w2": bnb.dequantize_4bit(codes, state)}
+    # As one row: the library's AVX-512 kernel takes the wrong scale where a block spans two.
+    state.shape = torch.Size([1, weight.numel()])
+    down = {"layers.1.feed_forward.w2": bnb.dequantize_4bit(codes, state).view_as(weight)}
     assert len(assert_holds(damaged, written[1] | down)) == 14
 
 

@@ -11,7 +11,9 @@ namespace {
 
 constexpr i64 BLOCK_ROWS = 64;     // a task's sums stay in L1
 constexpr i64 AHEAD_BYTES = 1024;  // of each panel, prefetched
-constexpr int TILE_ROWS = std::min(8, ACCUMULATORS * 2 / 3 / PARTS);
+// A tile is at least two registers wide, so that each load of an input serves two products.
+constexpr int TILE_PANELS = PARTS == 1 ? 2 : 1, REGS = TILE_PANELS * PARTS;
+constexpr int TILE_ROWS = std::min(4, ACCUMULATORS * 2 / 3 / REGS);
 
 // A row's inputs for one group are `scale` times `values`, which are in the order that the scheme
 // unpacks its codes. `total` is what a step of int4's zero point adds to their product.
@@ -95,35 +97,34 @@ struct Nf4 : Int8 {
 template <class Scheme>
 constexpr int STEPS = Scheme::GROUP * sizeof(typename Scheme::Value) / 4;
 
-// What turns one group's integer sums into floats, for each output of a panel.
+// What turns one group's integer sums into floats, for each output of a tile.
 struct Factors {
-  Vec scales[PARTS], zeros[PARTS];
+  Vec scales[REGS], zeros[REGS];
 };
 
-// Adds one group's products for ROWS rows. `fetch(weights, i)` is a scheme's `unpack`, or like it.
+// Adds one group's products for ROWS rows. `fetch(weights, i, n)` is for the n-th register.
 template <class Scheme, int ROWS, int SPLIT, class F>
 INLINE void add_tile(float* sums, F fetch, const Factors& factors, const Inputs<Scheme>* x) {
-  typename Scheme::Sums dots[ROWS][PARTS];
-  UNROLL for (int i = 0; i < ROWS * PARTS; i++) dots[i / PARTS][i % PARTS] =
-      typename Scheme::Sums{};
+  typename Scheme::Sums dots[ROWS][REGS];
+  UNROLL for (int i = 0; i < ROWS * REGS; i++) dots[i / REGS][i % REGS] = typename Scheme::Sums{};
   auto step = [&](i64 i) {
-    Words weights[PARTS][SPLIT];
+    Words weights[REGS][SPLIT];
     UNROLL for (int m = 0; m < ROWS; m++) {
-      UNROLL for (int n = 0; n < PARTS; n++) {
-        if (m == 0) fetch(weights[n], i * PARTS + n);
+      UNROLL for (int n = 0; n < REGS; n++) {
+        if (m == 0) fetch(weights[n], i, n);
         UNROLL for (int j = 0; j < SPLIT; j++) {
           const Ints inputs = spread((const i32*)x[m].values + i * SPLIT + j);
-          dots[m][n] = Scheme::template add<ROWS>(dots[m][n], weights[n][j], inputs);
+          dots[m][n] = Scheme::template add<ROWS * REGS>(dots[m][n], weights[n][j], inputs);
           settle(dots[m][n]);
         }
       }
     }
   };
-  for (i64 first = 0; first < STEPS<Scheme> / SPLIT; first += 8 / SPLIT) {
+  UNROLL_TWICE for (i64 first = 0; first < STEPS<Scheme> / SPLIT; first += 8 / SPLIT) {
     UNROLL for (int i = 0; i < 8 / SPLIT; i++) step(first + i);
   }
   UNROLL for (int m = 0; m < ROWS; m++) {
-    UNROLL for (int n = 0; n < PARTS; n++) {
+    UNROLL for (int n = 0; n < REGS; n++) {
       float* to = sums + m * COLUMNS + n * WIDTH;
       Vec dot = __builtin_convertvector(Scheme::total(dots[m][n]), Vec) * x[m].scale;
       if (std::is_same_v<Scheme, Int4>) dot = mul_add(factors.zeros[n], splat(x[m].total), dot);
@@ -132,27 +133,29 @@ INLINE void add_tile(float* sums, F fetch, const Factors& factors, const Inputs<
   }
 }
 
-// One group of one panel. Several rows share the work of unpacking it.
+// One group of a tile's panels, which lie `apart`. Several rows share the work of unpacking it.
 template <class Scheme>
-INLINE void add_group(float* sums, const u8* codes, i64 ahead, const Factors& factors,
+INLINE void add_group(float* sums, const u8* codes, i64 apart, i64 ahead, const Factors& factors,
                       const Inputs<Scheme>* x, i64 rows) {
   constexpr int SPLIT = Scheme::SPLIT;
-  auto unpack = [&](Words* weights, i64 i) {
+  auto unpack = [&](Words* weights, i64 step, int n) {
+    const u8* panel = codes + n / PARTS * apart;
+    const i64 i = step * PARTS + n % PARTS;
     // A line at a time: a burst would stall on the memory, which then idles during the products.
     constexpr i64 LOAD = Scheme::BYTES * SPLIT / STEPS<Scheme> / PARTS;
-    if (i % (64 / LOAD) == 0) __builtin_prefetch(codes + ahead + i * LOAD, 0, 2);
-    Scheme::unpack(weights, codes, i);
+    if (i % (64 / LOAD) == 0) __builtin_prefetch(panel + ahead + i * LOAD, 0, 2);
+    Scheme::unpack(weights, panel, i);
   };
   if (rows == 1) return add_tile<Scheme, 1, SPLIT>(sums, unpack, factors, x);
-  Words unpacked[STEPS<Scheme> * PARTS];
-  _Pragma("GCC unroll 8") for (int i = 0; i < STEPS<Scheme> / SPLIT * PARTS; i++) {
-    Words weights[SPLIT];
-    unpack(weights, i);
-    UNROLL for (int j = 0; j < SPLIT; j++) {
-      unpacked[(i / PARTS * SPLIT + j) * PARTS + i % PARTS] = weights[j];
+  Words unpacked[STEPS<Scheme>][REGS];
+  _Pragma("GCC unroll 4") for (int i = 0; i < STEPS<Scheme> / SPLIT; i++) {
+    UNROLL for (int n = 0; n < REGS; n++) {
+      Words weights[SPLIT];
+      unpack(weights, i, n);
+      UNROLL for (int j = 0; j < SPLIT; j++) unpacked[i * SPLIT + j][n] = weights[j];
     }
   }
-  auto stored = [&](Words* weights, i64 i) { weights[0] = unpacked[i]; };
+  auto stored = [&](Words* weights, i64 step, int n) { weights[0] = unpacked[step][n]; };
   for (i64 m = 0; m < rows; m += TILE_ROWS) {
     asm volatile("" : : "r"(unpacked) : "memory");  // the registers are for the sums
     with_constant<TILE_ROWS>(std::min<i64>(rows - m, TILE_ROWS), [&](auto ROWS) {
@@ -238,21 +241,20 @@ __attribute__((flatten, noinline)) static void run_task(const QuantizedLinear& a
   std::fill_n(sums, rows * COLUMNS, 0.f);
   for (i64 g = 0; g < groups; g++, x += rows) {
     const i64 skip = lead + (g + lead < groups ? 0 : (panels - 1) * groups);  // into the next task
-    for (int p = 0; p < panels; p++) {
+    for (int p = 0; p < panels; p += TILE_PANELS) {
       const i64 at = (panel + p) * groups + g;
-      __builtin_prefetch(scales + (at + skip) * LANES);
       Factors factors;
-      UNROLL for (int n = 0; n < PARTS; n++) {
-        factors.scales[n] = load(scales + at * LANES + n * WIDTH) * Scheme::UNIT;
-      }
-      if constexpr (std::is_same_v<Scheme, Int4>) {
-        __builtin_prefetch(a.zeros + (at + skip) * LANES);
-        UNROLL for (int n = 0; n < PARTS; n++) {
-          factors.zeros[n] = load(a.zeros + at * LANES + n * WIDTH);
+      UNROLL for (int n = 0; n < REGS; n++) {
+        const i64 place = (at + n / PARTS * groups) * LANES + n % PARTS * WIDTH;
+        if (n % PARTS == 0) __builtin_prefetch(scales + place + skip * LANES);
+        factors.scales[n] = load(scales + place) * Scheme::UNIT;
+        if constexpr (std::is_same_v<Scheme, Int4>) {
+          if (n % PARTS == 0) __builtin_prefetch(a.zeros + place + skip * LANES);
+          factors.zeros[n] = load(a.zeros + place);
         }
       }
-      add_group(sums + p * LANES, a.codes + at * Scheme::BYTES, skip * Scheme::BYTES, factors, x,
-                rows);
+      add_group(sums + p * LANES, a.codes + at * Scheme::BYTES, groups * Scheme::BYTES,
+                skip * Scheme::BYTES, factors, x, rows);
     }
   }
   for (i64 m = 0; m < rows; m++) a.product.finish(sums + m * COLUMNS, first + m, panel, panels);

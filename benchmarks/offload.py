@@ -14,8 +14,6 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-import psutil
-
 from benchmarks.settings import MODEL, compare, in_process
 from fastgen import FastGen, GenArgs
 from fastgen._assemble import Assembly
@@ -50,9 +48,10 @@ def layers(given: argparse.Namespace) -> None:
 
 def forget_files() -> None:
     """Has the system drop this process's open files from its cache, as a full memory would."""
-    for file in psutil.Process().open_files():
-        os.fsync(file.fd)
-        os.posix_fadvise(file.fd, 0, 0, os.POSIX_FADV_DONTNEED)
+    for link in Path("/proc/self/fd").iterdir():  # scratch files have no other name
+        if link.is_file():
+            os.fsync(int(link.name))
+            os.posix_fadvise(int(link.name), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def decode(gen: FastGen, turn: int, tokens: int, cold: bool = False) -> float:

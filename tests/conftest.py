@@ -10,7 +10,8 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["DO_NOT_TRACK"] = "1"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 os.environ.pop("NO_CUDA_GRAPHS", None)
-# Through this package, importing bitsandbytes would fetch code from the Hub on some CPUs.
+# transformers, and on some CPUs bitsandbytes, would fetch kernels from the Hub.
+os.environ["USE_HUB_KERNELS"] = "NO"
 sys.modules["kernels"] = None
 if not Path("/dev/nvidiactl").exists() and not Path("/dev/dxg").exists():
     # Triton reads this when it is first imported, which other libraries may do at any time.

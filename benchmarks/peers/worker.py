@@ -60,7 +60,7 @@ class Worker:
 
 
 def _serve(pipe: Connection, name: str, model: Model, threads: int) -> None:
-    os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
+    os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1", "USE_HUB_KERNELS": "NO"}
     # OpenVINO reports each import of itself, unless importing this module fails.
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
     engine = importlib.import_module(f"{__package__}.{MODULES[name]}").Adapter(model, threads)

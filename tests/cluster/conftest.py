@@ -28,12 +28,13 @@ def address(folder, homes):
     shutil.copytree(folder, homes[0] / "on-one-node")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))  # else Ray saves one under ~
-        # torch's TCPStore asks DNS for its peer's name, even on loopback.
-        patch.setenv("RES_OPTIONS", "attempts:0")
         cluster = Cluster()
         try:
             for home in homes:
-                with connection.kept_local(), contextlib.chdir(home):
+                with connection.kept_local(), contextlib.chdir(home), patch.context() as node:
+                    # torch's TCPStore asks DNS for its peer's name, even on loopback. This is for
+                    # the nodes alone, since later tests install packages.
+                    node.setenv("RES_OPTIONS", "attempts:0")
                     cluster.add_node(num_cpus=1, **connection.LOCAL_NODE)
             connection.connect(cluster.address)
             yield cluster.address

@@ -23,10 +23,12 @@ from fastgen._cluster import copies
 from fastgen._cluster.recipe import Recipe
 from fastgen._cluster.start import start
 from fastgen.slots import SlotEngine
+from tests import tiny
 from tests.cli.letters import user
 from tests.conftest import DATA, ROOT
 from tests.engine.helpers import build
 from tests.lora.helpers import save_adapter
+from tests.offload.conftest import least
 from tests.slots import traffic
 
 ray = pytest.importorskip("ray")
@@ -111,6 +113,19 @@ def test_slots(address, folder):
         assert engine.generate(state)[1].lengths.tolist() == [1, 0, 0]
 
 
+@pytest.mark.parametrize(
+    "offload", [{"offload": "layers"}, {"offload": "sparse", "mlp_density": 1}]
+)
+def test_slots_with_offloaded_weights(address, tmp_path, offload):
+    tiny.build_hf(tmp_path, num_hidden_layers=4)
+    settings = offload | {"weight_budget": least(tmp_path, offload["offload"])}
+    with (
+        build(tmp_path) as gen,
+        SlotEngine.build(tmp_path, slots=3, ray=address, **settings) as far,
+    ):
+        assert traffic.staggered(far) == traffic.solo(gen)
+
+
 def test_the_command_prints_what_one_process_prints(address, folder, capsys, monkeypatch):
     def run(*flags):
         typed = b"hi\n" + b"x" * 300 + b"\nagain\n"
@@ -192,6 +207,7 @@ def test_a_port_that_is_not_rays():
 def test_a_local_cluster_is_quiet_and_ends_with_ctrl_c(folder):
     flags = ["--ray=local", "--ranks=2", "-i", "--json", "--max-tokens=9", "--temperature=0"]
     clean = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
+    clean["RES_OPTIONS"] = "attempts:0"  # as for the nodes in conftest.py
     command = ["-m", "fastgen", "generate", str(folder), *flags]
     with pexpect.spawn(
         sys.executable, command, 500, cwd=ROOT, env=clean, encoding="utf-8"

@@ -55,7 +55,7 @@ class Options:
 
     def _check_offload(self) -> None:
         if self.weight_budget is not None:
-            object.__setattr__(self, "weight_budget", _size(self.weight_budget))
+            object.__setattr__(self, "weight_budget", byte_count(self.weight_budget))
             if self.offload is None:
                 raise ConfigError("--weight-budget needs a way to keep to it: add --offload layers")
         if self.offload != "sparse":
@@ -70,7 +70,7 @@ class Options:
         )
 
 
-def _size(value: Any) -> int:
+def byte_count(value: Any) -> int:
     """Bytes, from a number or from a text such as 250MB or 1.5GiB."""
     text = value if isinstance(value, str) else _checks.brief(value)
     if not isinstance(value, str | bool | float) and hasattr(value, "__index__"):

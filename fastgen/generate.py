@@ -16,7 +16,6 @@ from fastgen import _adapters, _assemble, _checks, _choose, mp_utils
 from fastgen._adapters import Adapter
 from fastgen._checkpoint import locate, open_checkpoint
 from fastgen._engine.loop import Engine
-from fastgen._engine.tally import Tally
 from fastgen._model_args import ModelArgs
 from fastgen._options import Options
 from fastgen._ranks import Ranks
@@ -349,7 +348,7 @@ class FastGen:
     def _submitted(self, requests: list[Request], stats: list[Stats]) -> Iterator[Engine]:
         """Cancels the requests on the way out, however that comes, and adds to `stats`."""
         engine, start = self._engine, time.perf_counter()
-        before = engine.tally.since(Tally())
+        before = engine.tally.copy()
         try:
             engine.submit(requests)
             yield engine

@@ -10,7 +10,6 @@ from fastgen._batch import BIAS_IDS, BIAS_VALUES, TOP_IDS, TOP_VALUES, Batch, Se
 from fastgen._quantized.packed import Packed
 
 BLOCK_ELEMENTS = 1 << 22  # of a quantized matrix that are widened at once
-
 CHOSEN_ROWS = 256  # at a time: choosing takes many times the memory of the gates
 
 

@@ -16,8 +16,17 @@ from fastgen._bench.timeline import Timeline
 from fastgen._engine.loop import Engine
 
 log = logging.getLogger("fastgen")
-OPS: tuple[str, ...] = ("embed", "add_norm", "linear", "rope_cache", "take_rows", "sample")
-OPS += ("choose_neurons", "sparse_up", "sparse_down")
+OPS = (
+    "embed",
+    "add_norm",
+    "linear",
+    "rope_cache",
+    "take_rows",
+    "sample",
+    "choose_neurons",
+    "sparse_up",
+    "sparse_down",
+)
 
 
 @contextmanager

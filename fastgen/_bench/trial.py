@@ -8,7 +8,6 @@ from itertools import pairwise
 from fastgen import _memory
 from fastgen._adapters import Adapter
 from fastgen._assemble import Assembly
-from fastgen._engine.tally import Tally
 from fastgen._scheduling.request import Request
 from fastgen.config import GenArgs
 from fastgen.errors import ConfigError
@@ -102,7 +101,7 @@ class Workload:
 
         _memory.reset_peak(ops.device)
         ops.ranks.gather_ints(0)  # so that no rank's clock counts a wait for another
-        before, start = engine.tally.since(Tally()), time.perf_counter()
+        before, start = engine.tally.copy(), time.perf_counter()
         try:
             engine.submit(requests)
             engine.run_until(started, point.replay)

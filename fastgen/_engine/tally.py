@@ -20,6 +20,9 @@ class Tally:
     moved: Counter[str] = field(default_factory=Counter)  # bytes of offloaded weights
     needed: Counter[str] = field(default_factory=Counter)
 
+    def copy(self) -> "Tally":
+        return self.since(Tally())
+
     def since(self, start: "Tally") -> "Tally":
         """Goes by the names, since another thread may be counting."""
         found = Tally()

@@ -14,7 +14,7 @@ from fastgen._jobs.encoder import Encoder
 from fastgen._jobs.job import Job
 from fastgen._jobs.source import WINDOW_ROWS, Source
 from fastgen._model_args import tensor_shapes
-from fastgen._options import Options
+from fastgen._options import byte_count
 from fastgen._quantized.packed import BITS
 from fastgen._quantizing import quantized
 from fastgen._text.prompts import Prompter
@@ -117,8 +117,8 @@ def _cache(job: Job, checkpoint: Checkpoint, ranks: int) -> tuple[int, int]:
         _host.free_memory() if device.type == "cpu" else torch.cuda.mem_get_info(device)[0] * ranks
     )
     if engine.get("offload"):
-        budget = Options(offload="layers", weight_budget=engine.get("weight_budget")).weight_budget
-        weights = min(weights, int(budget) * ranks if budget else free // 2)
+        budget = engine.get("weight_budget")
+        weights = min(weights, free // 2 if budget is None else byte_count(budget) * ranks)
     room = max(0, int(free - weights)) // token_bytes
     usual = room // 2 if device.type == "cpu" else room  # as in Backend.cache_budget
     return token_bytes, min(room, engine.get("kv_cache_tokens") or usual)

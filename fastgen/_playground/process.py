@@ -12,10 +12,6 @@ from fastgen._playground.messages import Loaded, Recipe
 from fastgen.errors import FastGenError
 
 
-class Died(FastGenError):
-    """The worker's process has ended."""
-
-
 class Process:
     def __init__(self, recipe: Recipe) -> None:
         self.loaded: Loaded | None = None
@@ -46,7 +42,7 @@ class Process:
             with suppress(subprocess.TimeoutExpired):  # it may still be printing the cause
                 self._child.wait(5)
             self.kill()
-            raise Died(f"the engine's process {_fate(self._child.returncode)}") from None
+            raise FastGenError(f"the engine's process {_fate(self._child.returncode)}") from None
         if isinstance(message, FastGenError):
             raise message
         return message

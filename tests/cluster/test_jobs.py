@@ -114,7 +114,8 @@ def test_one_of_two_replicas_is_killed(address, desk, midway):
 
 @pytest.mark.slow
 def test_sigterm_on_two_ranks_leaves_no_actor_and_a_job_that_resumes(address, desk, midway):
-    from tests.cluster.test_replicas import alive, until
+    from tests.cluster.test_replicas import until
+    from tests.waiting import alive
 
     seen = []
 

@@ -30,6 +30,7 @@ from tests.engine.helpers import build
 from tests.lora.helpers import save_adapter
 from tests.offload.conftest import least
 from tests.slots import traffic
+from tests.waiting import alive
 
 ray = pytest.importorskip("ray")
 pytestmark = pytest.mark.slow
@@ -47,13 +48,6 @@ def on_ranks(replica, action):
 def until(condition):
     while not condition():
         time.sleep(0.1)
-
-
-def alive(process):
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 def assert_on_loopback(processes):

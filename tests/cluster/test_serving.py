@@ -15,9 +15,9 @@ def test_ranks_need_a_cluster(capsys):
 def test_two_ranks_answer_openais_client_until_one_dies(address, folder):
     import psutil
 
-    from tests.cluster.test_replicas import alive
     from tests.ranks import launch
-    from tests.serve.helpers import running, until
+    from tests.serve.helpers import running
+    from tests.waiting import alive, until
 
     with build(folder) as gen:
         (expected,) = gen.chat([[user("hi")]], GenArgs(20, temperature=0))

@@ -1,25 +1,10 @@
 import pytest
 
-from tests import tiny
 from tests.engine import helpers
+from tests.fixtures import tiny_model
 
-
-@pytest.fixture(scope="session")
-def _tiny(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("engine")
-    return folder, tiny.build_hf(folder)
-
-
-@pytest.fixture(scope="session")
-def folder(_tiny):
-    """A tiny model's folder: 300 rows, a context of 256, and a token for each byte."""
-    return _tiny[0]
-
-
-@pytest.fixture(scope="session")
-def model(_tiny):
-    """The same model in transformers."""
-    return _tiny[1]
+# 300 rows, a context of 256, and a token for each byte.
+_tiny, folder, model = tiny_model()
 
 
 @pytest.fixture

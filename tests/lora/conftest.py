@@ -3,25 +3,11 @@ import shutil
 import pytest
 
 from fastgen import _assemble
-from tests import tiny
 from tests.engine.helpers import assert_idle, build
+from tests.fixtures import tiny_model
 from tests.lora.helpers import save_adapter
 
-
-@pytest.fixture(scope="session")
-def _tiny(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("lora") / "base"
-    return folder, tiny.build_hf(folder)
-
-
-@pytest.fixture(scope="session")
-def folder(_tiny):
-    return _tiny[0]
-
-
-@pytest.fixture(scope="session")
-def model(_tiny):
-    return _tiny[1]
+_tiny, folder, model = tiny_model()
 
 
 @pytest.fixture(scope="session")

@@ -3,8 +3,8 @@ import re
 import pytest
 
 from fastgen import ConfigError
-from tests import tiny
 from tests.engine.helpers import build
+from tests.fixtures import tiny_model
 
 LAYERS = 7
 
@@ -24,17 +24,4 @@ def scratch(tmp_path, monkeypatch):
     return tmp_path / "scratch"
 
 
-@pytest.fixture(scope="session")
-def _tiny(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("offload") / "model"
-    return folder, tiny.build_hf(folder, num_hidden_layers=LAYERS)
-
-
-@pytest.fixture(scope="session")
-def folder(_tiny):
-    return _tiny[0]
-
-
-@pytest.fixture(scope="session")
-def model(_tiny):
-    return _tiny[1]
+_tiny, folder, model = tiny_model(num_hidden_layers=LAYERS)

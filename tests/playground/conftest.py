@@ -2,10 +2,8 @@ import os
 import re
 import subprocess
 import sys
-import time
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
-import psutil
 import pytest
 from tokenizers import Tokenizer
 
@@ -32,19 +30,6 @@ def folder(tmp_path_factory):
     head *= 2
     model.save_pretrained(folder)
     return folder
-
-
-def until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.01)
-
-
-def ended(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.status() == psutil.STATUS_ZOMBIE
-    return True
 
 
 @contextmanager

@@ -11,7 +11,8 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 from fastgen._cli import playground
 from fastgen._cli.main import main
 from fastgen._playground.server import guarded
-from tests.playground.conftest import command, ended, until
+from tests.playground.conftest import command
+from tests.waiting import alive, until
 
 
 @pytest.fixture
@@ -91,5 +92,5 @@ def test_no_worker_outlives_the_command(folder, number, status):
         (worker,) = psutil.Process(server.pid).children(recursive=True)
         server.send_signal(number)
         assert server.wait() == status
-        until(lambda: ended(worker))
+        until(lambda: not alive(worker))
         assert server.stderr.read() == ""

@@ -12,7 +12,8 @@ from fastgen._playground.budget import default_budget
 from fastgen._playground.engines import Engines, Run
 from fastgen._playground.messages import Job, Recipe
 from tests.offload.conftest import least
-from tests.playground.conftest import ENDLESS, ended, until
+from tests.playground.conftest import ENDLESS
+from tests.waiting import alive, until
 
 ARGS = GenArgs(12, seed=3)
 LONG = Job("hi", GenArgs(ENDLESS, ignore_eos=True))
@@ -98,7 +99,7 @@ def test_stop_abandons_an_engine_that_is_loading(engines):
     until(lambda: "layers" in engines._processes)
     loading = psutil.Process(engines._processes["layers"]._child.pid)
     engines.stop(run)
-    assert finish(run).state == "stopped" and ended(loading)
+    assert finish(run).state == "stopped" and not alive(loading)
 
 
 @pytest.mark.slow

@@ -1,6 +1,4 @@
-import pytest
-
-from tests import tiny
+from tests.fixtures import tiny_model
 
 # Rows are whole NF4 blocks, and three ranks cut groups in both the heads and the FFN.
 SHAPE = {
@@ -12,17 +10,4 @@ SHAPE = {
 }
 
 
-@pytest.fixture(scope="session")
-def _dense(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("dense")
-    return folder, tiny.build_hf(folder, **SHAPE)
-
-
-@pytest.fixture(scope="session")
-def folder(_dense):
-    return _dense[0]
-
-
-@pytest.fixture(scope="session")
-def model(_dense):
-    return _dense[1]
+_tiny, folder, model = tiny_model(**SHAPE)

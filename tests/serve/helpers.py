@@ -19,16 +19,9 @@ from fastgen._serve.service import Service
 from fastgen._serve.worker import Worker
 from fastgen.client import ModelClient
 from tests.ranks import launch
+from tests.waiting import PATIENCE, until
 
-PATIENCE = 120
 NAME = "tiny"
-
-
-def until(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
 
 
 class Address:

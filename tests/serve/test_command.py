@@ -10,7 +10,8 @@ from fastgen import FastGen, FastGenError, GenArgs
 from fastgen._cli.main import main
 from tests.ranks import launch
 from tests.serve.conftest import SETTINGS
-from tests.serve.helpers import PATIENCE, address_of, command, events, running, save_adapter, until
+from tests.serve.helpers import address_of, command, events, running, save_adapter
+from tests.waiting import PATIENCE, until
 
 ZMQ = ["--zmq", "--zmq-port=0", "--zmq-pub-port=0"]
 PATH = "/v1/completions"

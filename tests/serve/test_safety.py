@@ -15,7 +15,8 @@ from fastgen._serve import model as model_module
 from fastgen._serve import server as server_module
 from fastgen._serve.messages import Cancel, Submit, from_json, to_json
 from fastgen._serve.openai_replies import Writer
-from tests.serve.helpers import NAME, PATIENCE, Local, until
+from tests.serve.helpers import NAME, Local
+from tests.waiting import PATIENCE, until
 
 PATH, JSON = "/v1/completions", {"content-type": "application/json"}
 LONG = {"prompt": "a", "max_tokens": 200, "ignore_eos": True, "seed": 0}

@@ -16,7 +16,8 @@ from fastgen._serve import frames
 from fastgen.client import ModelClient
 from tests.ranks.launch import free_port
 from tests.serve.conftest import SETTINGS
-from tests.serve.helpers import NAME, PATIENCE, Local, save_adapter, until
+from tests.serve.helpers import NAME, Local, save_adapter
+from tests.waiting import PATIENCE, until
 
 IDS = [1, 50, 60, 70]
 # What text-generation-webui sends through alpaca_lora_4bit's client.

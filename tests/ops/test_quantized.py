@@ -171,3 +171,11 @@ def test_a_row_has_the_same_bits_in_any_batch(backend, kind, scheme):
     for first, count in [(0, 1), (149, 1), (3, 5), (60, 13), (10, 65)]:
         rows = slice(first, first + count)
         assert torch.equal(product(alone, x[rows], weights, gated=True), whole[rows])
+
+
+@pytest.mark.parametrize("kind", [kind for kind in NATIVE if kind != "cpu-portable"])
+@pytest.mark.parametrize("rows", [1, 9])
+def test_builds_with_fused_multiply_add_agree_bit_for_bit(backend, kind, scheme, rows):
+    weights, x = quantize(random(2 * 72, 300) / 17, scheme), random(rows, 300)
+    ours, best = (product(backend(name), x, weights, gated=True) for name in (kind, NATIVE[0]))
+    assert torch.equal(ours, best)

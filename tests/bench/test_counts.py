@@ -14,6 +14,7 @@ from fastgen._bench.cost import Cost
 from fastgen._bench.source import shape_of
 from fastgen._bench.trial import Point, Trial
 from tests import tiny
+from tests.memory import resident
 
 
 @pytest.fixture(params=[{}, {"tie_word_embeddings": True, "head_dim": 32}], ids=["plain", "tied"])
@@ -96,9 +97,10 @@ def test_a_row_holds_the_medians_of_its_rounds(folder):
 
 
 @pytest.mark.skipif(not os.access("/proc/self/clear_refs", os.W_OK), reason="needs Linux")
-def test_peak_memory_sees_a_freed_tensor_until_a_reset():
+def test_peak_memory_sees_freed_memory_until_a_reset():
     cpu = torch.device("cpu")
-    torch.ones(200 << 20, dtype=torch.uint8)
+    with resident(200 << 20):
+        pass
     high = _memory.peak(cpu)
     _memory.reset_peak(cpu)
     assert high - _memory.peak(cpu) > 150 << 20

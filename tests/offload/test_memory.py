@@ -10,6 +10,7 @@ import torch
 
 from tests import tiny
 from tests.engine.helpers import build, ids, seeded
+from tests.memory import resident
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's limits and counts")
 ASK = ["-p", "hi", "--json", "--max-tokens=3", "--seed=0", "--logprobs=0", "--threads=2"]
@@ -30,10 +31,9 @@ def peak(done):
 
 def test_the_stats_see_memory_come_and_go(folder):
     with build(folder) as gen:
-        held = torch.ones(50_000_000)
-        gen.generate([ids(3)], seeded(2))
+        with resident(200_000_000):
+            gen.generate([ids(3)], seeded(2))
         before = gen.stats
-        del held
         gen.generate([ids(3)], seeded(2))
     assert before.memory - gen.stats.memory > 150e6
     assert gen.stats.peak_memory >= before.memory - 5e6

@@ -11,7 +11,7 @@ from fastgen import _checks
 from fastgen._cli import flags
 from fastgen._options import DEFAULT_DENSITY
 from fastgen._playground.engines import Engines
-from fastgen._playground.messages import LARGEST_SEED, MODES, Job, Recipe
+from fastgen._playground.messages import MODES, Job, Recipe
 from fastgen.errors import ConfigError
 
 LOOPBACK, PORT = "127.0.0.1", 8501
@@ -63,7 +63,6 @@ def run(given: argparse.Namespace) -> int:
 def _first_job(given: argparse.Namespace) -> Job:
     flags.require_adapter_choice(given)
     _checks.gen_args(args := flags.gen_args(given), sys.maxsize)
-    _checks.integer("--seed", args.seed, 0, LARGEST_SEED, ConfigError)
     _checks.integer("--max-tokens", args.gen_length, 1, 1 << 24, ConfigError)
     _checks.integer("--top-k", args.top_k, 0, 1 << 24, ConfigError)
     if args.n > 1:

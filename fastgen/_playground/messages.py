@@ -13,7 +13,6 @@ from fastgen.stats import Stats
 
 MODES = ("none", "layers", "sparse")
 STOP = "stop"
-LARGEST_SEED = 2**53 - 1  # that a browser holds exactly
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The controls, and one tab's runs. Streamlit draws all of it again after every click."""
 
+import re
 import secrets
 from dataclasses import dataclass, fields, replace
 from functools import partial
@@ -11,12 +12,12 @@ from streamlit.runtime.scriptrunner import get_script_run_ctx
 from fastgen._options import DEFAULT_DENSITY
 from fastgen._playground import results
 from fastgen._playground.engines import Engines, Run
-from fastgen._playground.messages import LARGEST_SEED, MODES, Job, Loaded
+from fastgen._playground.messages import MODES, Job, Loaded
 from fastgen.config import GenArgs
 
 KEPT_RUNS = 4
 REDRAW_SECONDS = 0.2
-CONTROLLED = ("gen_length", "temperature", "top_k", "top_p", "seed")
+SLIDERS = ("gen_length", "temperature", "top_k", "top_p")
 
 
 @dataclass(frozen=True)
@@ -79,11 +80,12 @@ class Page:
         )
         st.slider("Top-k", 0, max(200, args.top_k), args.top_k, key="top_k", help="0 keeps all.")
         st.slider("Top-p", 0.0, 1.0, args.top_p, 0.01, key="top_p")
-        # Given as the widget's own default, a seed could not be emptied.
-        st.session_state.setdefault("seed", args.seed)
-        st.number_input("Seed", 0, LARGEST_SEED, None, key="seed", placeholder="A new one each run")
+        # A number box would round a large seed, and send its last good value in place of a bad one.
+        seed = "" if args.seed is None else str(args.seed)
+        st.text_input("Seed", seed, key="seed", placeholder="A new one each run")
         for field in fields(GenArgs):
-            if field.name not in CONTROLLED and (value := vars(args)[field.name]) != field.default:
+            value = vars(args)[field.name]
+            if field.name not in (*SLIDERS, "seed") and value != field.default:
                 st.text(f"{field.name}: {value!r}")
 
     def _prompt(self, busy: bool, empty: bool) -> None:
@@ -119,9 +121,11 @@ class Page:
         if not state["prompt"]:
             st.toast("Type a prompt first.")
             return
-        args = replace(self.start.args, **{name: state[name] for name in CONTROLLED})
-        if args.seed is None:  # drawn here, so that the page can show it
-            args = replace(args, seed=secrets.randbelow(10**6))
+        seed = state["seed"].strip() or str(secrets.randbelow(10**6))  # drawn here, to be shown
+        if not re.fullmatch("[0-9]{1,20}", seed) or int(seed) >= 2**64:
+            st.toast("The seed must be a whole number from 0 to 2^64 - 1, or empty.")
+            return
+        args = replace(self.start.args, seed=int(seed), **{name: state[name] for name in SLIDERS})
         job = Job(state["prompt"], args, state["chat"], state["mode"], state["steps"] == "replay")
         assert (tab := get_script_run_ctx()) is not None
         run = Run(job, partial(runtime.get_instance().is_active_session, tab.session_id))

@@ -118,11 +118,14 @@ def test_type_submit_stream_stop_and_compare(site, new_tab, folder):
     length.press("Home")
     for _ in range(7):
         length.press("ArrowRight")
-    tab.get_by_role("spinbutton", name="Seed").fill("5")
+    tab.get_by_role("textbox", name="Seed").fill("-5")
+    submit(tab, 2)
+    expect(tab.get_by_text("The seed must be a whole number")).to_be_visible()
+    tab.get_by_role("textbox", name="Seed").fill(str(seed := 2**64 - 1))
     tab.get_by_text("Eager", exact=True).click()
     expect(eager := submit(tab, 2)).to_contain_text("Reached the limit · 8 tokens")
     expect(eager).to_contain_text("eager, layer offload")
-    with FastGen.build(folder, GenArgs(8, temperature=2, seed=5, ignore_eos=True)) as gen:
+    with FastGen.build(folder, GenArgs(8, temperature=2, seed=seed, ignore_eos=True)) as gen:
         (wanted,) = gen.chat([[{"role": "user", "content": "hi"}]])
     assert eager.locator("code").text_content() == wanted.text
     assert len(site.server.children()) == 1

@@ -32,7 +32,7 @@ def refusal(capfd, tmp_path):
         ("--logprobs=0", "drop --logprobs"),
         ("--top-p=2", "from 0 to 1"),
         ("--max-tokens=0", "--max-tokens is 0"),
-        (f"--seed={2**53}", "--seed is"),
+        (f"--seed={2**64}", "seed is"),
         ("--adapter=sql", "no adapter named"),
         ("--port=70000", "--port is 70000"),
         ("--weight-budget=lots", "give a size"),

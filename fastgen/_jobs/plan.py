@@ -14,6 +14,7 @@ from fastgen._jobs.encoder import Encoder
 from fastgen._jobs.job import Job
 from fastgen._jobs.source import WINDOW_ROWS, Source
 from fastgen._model_args import tensor_shapes
+from fastgen._offload.budget import default_budget
 from fastgen._options import byte_count
 from fastgen._quantized.packed import BITS
 from fastgen._quantizing import quantized
@@ -116,9 +117,11 @@ def _cache(job: Job, checkpoint: Checkpoint, ranks: int) -> tuple[int, int]:
     free = (
         _host.free_memory() if device.type == "cpu" else torch.cuda.mem_get_info(device)[0] * ranks
     )
+    asked = engine.get("kv_cache_tokens")
     if engine.get("offload"):
-        budget = engine.get("weight_budget")
-        weights = min(weights, free // 2 if budget is None else byte_count(budget) * ranks)
+        budget, cache = engine.get("weight_budget"), (asked or 0) * token_bytes
+        size = default_budget(free, cache) if budget is None else byte_count(budget) * ranks
+        weights = min(weights, size)
     room = max(0, int(free - weights)) // token_bytes
     usual = room // 2 if device.type == "cpu" else room  # as in Backend.cache_budget
-    return token_bytes, min(room, engine.get("kv_cache_tokens") or usual)
+    return token_bytes, min(room, asked or usual)

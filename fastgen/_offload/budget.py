@@ -18,6 +18,11 @@ from fastgen.errors import ConfigError
 ALIGNMENT = 256
 
 
+def default_budget(free: int, cache: int) -> int:
+    """Half of the memory that a KV cache of a given size leaves free."""
+    return max(0, free - cache) // 2
+
+
 @dataclass(frozen=True)
 class Budget:
     asked: int | None
@@ -34,7 +39,7 @@ class Budget:
                 f"a weight budget of {show(self.asked)} is too small for --offload {mode}: "
                 f"give at least --weight-budget {show(enough).replace(' ', '')}{other}"
             )
-        size = min(most, self.asked or max(least, (self.free - self.cache) // 2))
+        size = min(most, self.asked or max(least, default_budget(self.free, self.cache)))
         if size > self.free:
             remedy = "lower --weight-budget" if least <= self.free else "free some, or add ranks"
             raise ConfigError(

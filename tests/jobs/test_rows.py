@@ -293,6 +293,13 @@ def test_the_planned_cache_counts_quantization(desk, gen, monkeypatch):
     )
 
 
+def test_the_planned_offload_leaves_room_for_the_cache_that_was_asked(desk, monkeypatch):
+    desk.write(prompts(1))
+    monkeypatch.setattr("fastgen._host.free_memory", lambda: 400 * 512)
+    done = desk.run("--dry-run", "--device=cpu", "--offload=layers", "--kv-cache-tokens=320")
+    assert "room for 320 tokens" in done.out
+
+
 def test_progress_is_logged(desk, monkeypatch):
     monkeypatch.setattr("fastgen._jobs.progress.LOG_SECONDS", 0)
     desk.write(prompts(3))

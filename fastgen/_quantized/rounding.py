@@ -59,8 +59,11 @@ def _int4(groups: Tensor, shares: Tensor) -> tuple[Tensor, ...]:
         codes.sub_(middle := average(codes))
         covariance = average(torch.mul(codes, values, out=spare))
         slopes = covariance / (variance := average(codes.square_()))
-        scales = _to_half(slopes.where((variance > 1e-7) & (slopes > 0), scales))
-        zeros = ((middle - mean / scales) * ZERO_STEPS).round_().clamp_(0, 255) / ZERO_STEPS
+        fitted = _to_half(slopes.where((variance > 1e-7) & (slopes > 0), scales))
+        steps = ((middle - mean / fitted) * ZERO_STEPS).round_()
+        fits = (steps >= 0) & (steps <= 255)  # with a clamped zero, its scale would clip weights
+        scales = fitted.where(fits, scales)
+        zeros = steps.where(fits, (zeros * ZERO_STEPS).round_()).clamp_(0, 255) / ZERO_STEPS
     recode()
     pairs = codes[::2].add(codes[1::2], alpha=16).to(torch.uint8).permute(1, 2, 0).contiguous()
     return pairs, scales.half(), (zeros * ZERO_STEPS).to(torch.uint8)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from fastgen._quantized.nested import nest
@@ -22,6 +22,9 @@ KINDS = {
     "zero": torch.zeros_like,
 }
 
+# Least squares would give these a negative zero point.
+CLOSE_TOGETHER = torch.randn(1, 3, generator=torch.Generator().manual_seed(363)).abs() / 100
+
 
 @st.composite
 def matrices(draw):
@@ -36,6 +39,7 @@ def grouped(weights, scheme):
 
 
 @given(matrices(), schemes)
+@example(CLOSE_TOGETHER, "int4")
 def test_the_error_is_a_fraction_of_each_groups_largest_weight(weights, scheme):
     errors = grouped(quantize(weights, scheme).dequantize() - weights.float(), scheme).abs()
     half_a_step = {"int8": 0.5 / 127, "int4": 1.5 / 15, "nf4": 0.152}[scheme]

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["DO_NOT_TRACK"] = "1"
@@ -30,6 +31,8 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+# It also draws from the literals of whichever modules are loaded, so by the order of the tests.
+providers._get_local_constants = lambda: providers.Constants()
 
 ROOT = Path(__file__).parent.parent
 DATA = Path(os.environ.get("FASTGEN_TEST_DATA", ROOT.parent / "shared" / "data")).resolve()

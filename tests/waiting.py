@@ -1,6 +1,7 @@
 """Waiting for other threads and processes."""
 
 import time
+from contextlib import suppress
 
 import psutil
 
@@ -12,6 +13,13 @@ def until(condition):
     while not condition():
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.005)
+
+
+def ask(processes, question):
+    """Each process with its answer, leaving out those that end meanwhile."""
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            yield process, question(process)
 
 
 def alive(process):

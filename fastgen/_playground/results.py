@@ -71,9 +71,10 @@ def _card(number: int, run: Run, live: bool) -> Callable[[], None]:
 
 
 def _progress(run: Run, answer: DeltaGenerator, status: DeltaGenerator) -> None:
+    # The state is read first, so that a run is never shown as ended over part of its text.
+    state = "Stopping" if run.stopping and not run.done.is_set() else STATES[run.state]
     # `text` would strip the indentation, and `code` only takes a newline from each end.
     answer.code(f"\n{run.text}\n", language=None, wrap_lines=True)
-    state = "Stopping" if run.stopping and not run.done.is_set() else STATES[run.state]
     status.caption(state + f" · {run.tokens:,} token{'s' * (run.tokens > 1)}" * (run.tokens > 0))
 
 

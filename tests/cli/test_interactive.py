@@ -2,11 +2,13 @@ import re
 import sys
 
 import pexpect
+import psutil
 import pytest
 
 from fastgen import GenArgs
 from tests.cli.letters import user
 from tests.ranks import launch
+from tests.waiting import until
 
 GREEDY = ["-i", "--temperature=0", "--max-tokens=12"]
 ENDLESS = ["--temperature=0", "--max-tokens=900000", "--max-seq-len=1000000", "--max-batch=1"]
@@ -77,6 +79,7 @@ def test_a_reply_streams_and_ctrl_c_stops_only_it(folder, gen):
         screen.expect_exact("enter prompt: ")
         screen.send("half")
         screen.expect_exact("half")
+        until(lambda: psutil.Process(screen.pid).status() == "sleeping")  # readline is waiting
         screen.sendintr()
         screen.expect(pexpect.EOF)
         assert "Traceback" not in screen.before

@@ -30,7 +30,7 @@ from tests.engine.helpers import build
 from tests.lora.helpers import save_adapter
 from tests.offload.conftest import least
 from tests.slots import traffic
-from tests.waiting import alive
+from tests.waiting import alive, ask
 
 ray = pytest.importorskip("ray")
 pytestmark = pytest.mark.slow
@@ -51,10 +51,10 @@ def until(condition):
 
 
 def assert_on_loopback(processes):
-    sockets = [s for p in processes if alive(p) for s in p.net_connections()]
+    sockets = [s for _, found in ask(processes, psutil.Process.net_connections) for s in found]
     hosts = {ip_address(end.ip) for s in sockets for end in (s.laddr, s.raddr) if end}
     assert hosts and all((getattr(h, "ipv4_mapped", None) or h).is_loopback for h in hosts)
-    assert not any("dashboard.py" in " ".join(p.cmdline()) for p in processes if alive(p))
+    assert not any("dashboard.py" in " ".join(c) for _, c in ask(processes, psutil.Process.cmdline))
 
 
 @pytest.fixture(autouse=True)

@@ -17,7 +17,7 @@ def test_two_ranks_answer_openais_client_until_one_dies(address, folder):
 
     from tests.ranks import launch
     from tests.serve.helpers import running
-    from tests.waiting import alive, until
+    from tests.waiting import alive, ask, until
 
     with build(folder) as gen:
         (expected,) = gen.chat([[user("hi")]], GenArgs(20, temperature=0))
@@ -29,11 +29,8 @@ def test_two_ranks_answer_openais_client_until_one_dies(address, folder):
         assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == expected.text
         assert server.post("/v1/completions", model="tiny", prompt="x" * 999).status_code == 400
 
-        ranks = [
-            child
-            for child in psutil.Process().children(recursive=True)
-            if alive(child) and " ".join(child.cmdline()).startswith("ray::Rank")
-        ]
+        commands = ask(psutil.Process().children(recursive=True), psutil.Process.cmdline)
+        ranks = [child for child, words in commands if " ".join(words).startswith("ray::Rank")]
         assert len(ranks) == 2
         ranks[1].kill()
         done = launch.finish(process)

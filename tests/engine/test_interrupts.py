@@ -1,5 +1,6 @@
 """Ctrl-C at every place where Python can deliver it."""
 
+import gc
 import sys
 from contextlib import contextmanager
 from itertools import count
@@ -24,11 +25,13 @@ def interrupt(at):
         if possible and frame.f_code.co_name != "<genexpr>" and next(seen) == at:
             raise KeyboardInterrupt
 
+    gc.disable()  # nor may it strike in the finaliser of an earlier test's garbage
     sys.setprofile(profile)
     try:
         yield
     finally:
         sys.setprofile(outer)
+        gc.enable()
 
 
 @pytest.mark.parametrize("ops", [{}, LIKE_A_GPU], ids=["plain", "like_a_gpu"])

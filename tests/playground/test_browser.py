@@ -127,7 +127,7 @@ def test_type_submit_stream_stop_and_compare(site, new_tab, folder):
     expect(eager).to_contain_text("eager, layer offload")
     with FastGen.build(folder, GenArgs(8, temperature=2, seed=seed, ignore_eos=True)) as gen:
         (wanted,) = gen.chat([[{"role": "user", "content": "hi"}]])
-    assert eager.locator("code").text_content() == wanted.text
+    expect(eager.locator("code")).to_have_js_property("textContent", wanted.text)
     assert len(site.server.children()) == 1
 
     tab.get_by_text("Sparse", exact=True).click()

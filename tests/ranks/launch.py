@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import count
 
 import psutil
 
@@ -15,12 +16,17 @@ TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 GENERATE = str(ROOT / "generate.py")
 # Tests of ranks run on the CPU, since a machine may have fewer GPUs than they have ranks.
 ENV = {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""}
+_ports_given = count()
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Below the ports that the system hands out, which another test could get before this one."""
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    while True:
+        port = 20_000 + 500 * worker + next(_ports_given)
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
 
 
 def one_node(ranks):

@@ -238,6 +238,7 @@ def test_a_dead_engine_fails_its_clients_and_health(gen, monkeypatch):
             zeromq.result()
         assert server.http.get("/health").status_code == 503
         checked.set()
+        server.thread.join(PATIENCE)
     assert "a kernel failed" in str(server.outcome)
 
 

@@ -32,7 +32,9 @@ INLINE Words load_words(const u8* p) {
 
 // WIDTH unsigned bytes, as floats.
 INLINE Vec load(const u8* p) {
-#if defined(ISA_avx2)
+#if defined(ISA_avx512)
+  return _mm512_cvtepi32_ps(_mm512_cvtepu8_epi32(read<__m128i>(p)));
+#elif defined(ISA_avx2)
   return _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i*)p)));
 #else
   typedef u8 Narrow __attribute__((vector_size(WIDTH)));

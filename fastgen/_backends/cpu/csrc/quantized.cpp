@@ -10,10 +10,10 @@
 namespace {
 
 constexpr i64 BLOCK_ROWS = 64;     // a task's sums stay in L1
-constexpr i64 AHEAD_BYTES = 1024;  // of each panel, prefetched
+constexpr i64 AHEAD_BYTES = 2048;  // of each panel, prefetched
 // A tile is at least two registers wide, so that each load of an input serves two products.
 constexpr int TILE_PANELS = PARTS == 1 ? 2 : 1, REGS = TILE_PANELS * PARTS;
-constexpr int TILE_ROWS = std::min(4, ACCUMULATORS * 2 / 3 / REGS);
+constexpr int TILE_ROWS = ACCUMULATORS * 2 / 3 / REGS;
 
 // A row's inputs for one group are `scale` times `values`, which are in the order that the scheme
 // unpacks its codes. `total` is what a step of int4's zero point adds to their product.
@@ -114,8 +114,9 @@ INLINE void add_tile(float* sums, F fetch, const Factors& factors, const Inputs<
         if (m == 0) fetch(weights[n], i, n);
         UNROLL for (int j = 0; j < SPLIT; j++) {
           const Ints inputs = spread((const i32*)x[m].values + i * SPLIT + j);
-          dots[m][n] = Scheme::template add<ROWS * REGS>(dots[m][n], weights[n][j], inputs);
-          settle(dots[m][n]);
+          auto dot = Scheme::template add<ROWS * REGS>(dots[m][n], weights[n][j], inputs);
+          settle(dot);  // in place, it would also be stored to the stack
+          dots[m][n] = dot;
         }
       }
     }
@@ -133,7 +134,8 @@ INLINE void add_tile(float* sums, F fetch, const Factors& factors, const Inputs<
   }
 }
 
-// One group of a tile's panels, which lie `apart`. Several rows share the work of unpacking it.
+// One group of a tile's panels, which lie `apart`. The first rows unpack it as they multiply, which
+// hides that work and the wait for memory, and keep it for the others.
 template <class Scheme>
 INLINE void add_group(float* sums, const u8* codes, i64 apart, i64 ahead, const Factors& factors,
                       const Inputs<Scheme>* x, i64 rows) {
@@ -146,17 +148,18 @@ INLINE void add_group(float* sums, const u8* codes, i64 apart, i64 ahead, const 
     if (i % (64 / LOAD) == 0) __builtin_prefetch(panel + ahead + i * LOAD, 0, 2);
     Scheme::unpack(weights, panel, i);
   };
-  if (rows == 1) return add_tile<Scheme, 1, SPLIT>(sums, unpack, factors, x);
-  Words unpacked[STEPS<Scheme>][REGS];
-  _Pragma("GCC unroll 4") for (int i = 0; i < STEPS<Scheme> / SPLIT; i++) {
-    UNROLL for (int n = 0; n < REGS; n++) {
-      Words weights[SPLIT];
-      unpack(weights, i, n);
-      UNROLL for (int j = 0; j < SPLIT; j++) unpacked[i * SPLIT + j][n] = weights[j];
-    }
+  if (rows <= TILE_ROWS) {
+    return with_constant<TILE_ROWS>(
+        rows, [&](auto ROWS) { add_tile<Scheme, ROWS, SPLIT>(sums, unpack, factors, x); });
   }
+  Words unpacked[STEPS<Scheme>][REGS];
+  auto keep = [&](Words* weights, i64 step, int n) {
+    unpack(weights, step, n);
+    UNROLL for (int j = 0; j < SPLIT; j++) unpacked[step * SPLIT + j][n] = weights[j];
+  };
+  add_tile<Scheme, TILE_ROWS, SPLIT>(sums, keep, factors, x);
   auto stored = [&](Words* weights, i64 step, int n) { weights[0] = unpacked[step][n]; };
-  for (i64 m = 0; m < rows; m += TILE_ROWS) {
+  for (i64 m = TILE_ROWS; m < rows; m += TILE_ROWS) {
     asm volatile("" : : "r"(unpacked) : "memory");  // the registers are for the sums
     with_constant<TILE_ROWS>(std::min<i64>(rows - m, TILE_ROWS), [&](auto ROWS) {
       add_tile<Scheme, ROWS, 1>(sums + m * COLUMNS, stored, factors, x + m);

@@ -10,10 +10,11 @@ import torch
 
 from fastgen import _choose, _host
 from fastgen._checkpoint import Checkpoint, open_checkpoint
+from fastgen._host import show
 from fastgen._jobs.encoder import Encoder
 from fastgen._jobs.job import Job
 from fastgen._jobs.source import WINDOW_ROWS, Source
-from fastgen._model_args import tensor_shapes
+from fastgen._model_args import ModelArgs, tensor_shapes
 from fastgen._offload.budget import default_budget
 from fastgen._options import byte_count
 from fastgen._quantized.packed import BITS
@@ -31,6 +32,7 @@ class Plan:
     context: int
     token_bytes: int  # in the cache
     cache_tokens: int
+    warnings: list[str]  # settings that the real run would refuse
     rows: int = 0
     samples: int = 0
     errors: int = 0
@@ -55,6 +57,7 @@ class Plan:
                 f"longest sample: {self.longest:,} tokens, of a context of {self.context:,}",
                 f"cache: room for {self.cache_tokens:,} tokens of {self.token_bytes:,} bytes; "
                 f"the longest sample {verdict}",
+                *(f"warning: {warning}" for warning in self.warnings),
                 f"bad rows: {self.errors:,}",
                 *(f"  {message}" for message in self.messages),
             ]
@@ -102,26 +105,38 @@ def _shared(window: list[tuple[str, list[int]]]) -> int:
     return sum(length - length % PAGE_TOKENS for length in lengths)
 
 
-def _cache(job: Job, checkpoint: Checkpoint, ranks: int) -> tuple[int, int]:
-    """The bytes of a token, and the tokens that the memory left by the weights would hold."""
+def _cache(job: Job, checkpoint: Checkpoint, ranks: int) -> tuple[int, int, list[str]]:
+    """A token's bytes, the tokens that the memory left by the weights would hold, and warnings."""
     engine, model, dtype = job.engine, checkpoint.args, job.engine.get("dtype", "auto")
     width = (checkpoint.dtype if dtype == "auto" else getattr(torch, dtype)).itemsize
     schemes = quantized(checkpoint, engine.get("quantize")).schemes
-    weights = sum(
-        math.prod(shape) * (BITS[schemes[name]] / 8 if name in schemes else width)
+    sizes = {
+        name: int(math.prod(shape) * (BITS[schemes[name]] / 8 if name in schemes else width))
         for name, shape in tensor_shapes(model).items()
-    )
+    }
     head = model.head_dim + 4 if engine.get("kv_dtype") == "int8" else model.head_dim * width
     token_bytes = 2 * model.n_layers * model.n_kv_heads * head
     device = _choose.pick_device(engine.get("device"), engine.get("backend", "auto"))
     free = (
         _host.free_memory() if device.type == "cpu" else torch.cuda.mem_get_info(device)[0] * ranks
     )
-    asked = engine.get("kv_cache_tokens")
-    if engine.get("offload"):
+    asked, weights, warnings = engine.get("kv_cache_tokens"), sum(sizes.values()), []
+    if mode := engine.get("offload"):
         budget, cache = engine.get("weight_budget"), (asked or 0) * token_bytes
         size = default_budget(free, cache) if budget is None else byte_count(budget) * ranks
-        weights = min(weights, size)
-    room = max(0, int(free - weights)) // token_bytes
+        least = weights - _movable(sizes, model, mode)
+        if budget is not None and size < least:
+            warnings.append(f"the weights need over {show(least // ranks)}: raise --weight-budget")
+        weights = min(weights, max(least, size))
+    room = max(0, free - weights) // token_bytes
+    if asked and asked > room:
+        warnings.append(f"there is no room for {asked:,} tokens: lower --kv-cache-tokens")
     usual = room // 2 if device.type == "cpu" else room  # as in Backend.cache_budget
-    return token_bytes, min(room, asked or usual)
+    return token_bytes, min(room, asked or usual), warnings
+
+
+def _movable(sizes: dict[str, int], model: ModelArgs, mode: str) -> int:
+    """What offloading can save: all layers but two, or all up and down rows but a layer's."""
+    parts, kept = ((".w2", ".w3"), 1) if mode == "sparse" else ((".w",), 2)
+    total = sum(size for name, size in sizes.items() if any(part in name for part in parts))
+    return total * max(0, model.n_layers - kept) // model.n_layers

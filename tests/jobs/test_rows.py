@@ -3,6 +3,7 @@
 import csv
 import json
 import random
+import re
 import shutil
 from dataclasses import replace
 
@@ -13,6 +14,7 @@ import transformers
 from fastgen import ConfigError, FastGen, GenArgs, RequestError, batch
 from fastgen._jobs.job import Task
 from fastgen._jobs.source import Window
+from fastgen._options import byte_count
 from tests import tiny
 from tests.jobs.desk import prompts, user
 from tests.text import helpers
@@ -293,11 +295,25 @@ def test_the_planned_cache_counts_quantization(desk, gen, monkeypatch):
     )
 
 
-def test_the_planned_offload_leaves_room_for_the_cache_that_was_asked(desk, monkeypatch):
+@pytest.mark.parametrize("mode", ["layers", "sparse"])
+def test_the_plan_knows_the_least_that_offloading_needs(desk, tmp_path, monkeypatch, mode):
+    def plan(*flags):
+        return desk.run("--dry-run", *offload, *flags).out
+
+    def amount(text):
+        return byte_count(re.search(r"(at least --weight-budget|need over) ([\d.]+ ?\w+)", text)[2])
+
+    desk.model, offload = tmp_path / "deep", ("--device=cpu", f"--offload={mode}")
+    unpadded = {"vocab_size": 320, "intermediate_size": 192}  # the plan counts no padding
+    tiny.build_hf(desk.model, num_hidden_layers=6, **unpadded)
     desk.write(prompts(1))
-    monkeypatch.setattr("fastgen._host.free_memory", lambda: 400 * 512)
-    done = desk.run("--dry-run", "--device=cpu", "--offload=layers", "--kv-cache-tokens=320")
-    assert "room for 320 tokens" in done.out
+    least = amount(desk.refused(*offload, "--weight-budget=1kB"))
+    assert 0.97 * least < amount(plan("--weight-budget=1kB")) <= least
+    assert "warning" not in plan(f"--weight-budget={least}")
+
+    monkeypatch.setattr("fastgen._host.free_memory", lambda: least + 100 * 1536)
+    assert "room for 96 tokens" in (fits := plan("--kv-cache-tokens=96")) and "warning" not in fits
+    assert "no room for 128 tokens: lower --kv-cache-tokens" in plan("--kv-cache-tokens=128")
 
 
 def test_progress_is_logged(desk, monkeypatch):

@@ -20,6 +20,12 @@ REDRAW_SECONDS = 0.2
 SLIDERS = ("gen_length", "temperature", "top_k", "top_p")
 
 
+def _seed(text: str) -> int | None:
+    """None if it is bad. An empty one is drawn here, so that the run can show it."""
+    text = text.strip() or str(secrets.randbelow(10**6))
+    return int(text) if re.fullmatch("[0-9]{1,20}", text) and int(text) < 2**64 else None
+
+
 @dataclass(frozen=True)
 class Page:
     engines: Engines
@@ -82,7 +88,8 @@ class Page:
         st.slider("Top-p", 0.0, 1.0, args.top_p, 0.01, key="top_p")
         # A number box would round a large seed, and send its last good value in place of a bad one.
         seed = "" if args.seed is None else str(args.seed)
-        st.text_input("Seed", seed, key="seed", placeholder="A new one each run")
+        if _seed(st.text_input("Seed", seed, key="seed", placeholder="A new one each run")) is None:
+            st.error("The seed must be a whole number from 0 to 2^64 - 1, or empty.")
         for field in fields(GenArgs):
             value = vars(args)[field.name]
             if field.name not in (*SLIDERS, "seed") and value != field.default:
@@ -121,11 +128,10 @@ class Page:
         if not state["prompt"]:
             st.toast("Type a prompt first.")
             return
-        seed = state["seed"].strip() or str(secrets.randbelow(10**6))  # drawn here, to be shown
-        if not re.fullmatch("[0-9]{1,20}", seed) or int(seed) >= 2**64:
-            st.toast("The seed must be a whole number from 0 to 2^64 - 1, or empty.")
+        if (seed := _seed(state["seed"])) is None:
+            st.toast("Correct the seed first.")
             return
-        args = replace(self.start.args, seed=int(seed), **{name: state[name] for name in SLIDERS})
+        args = replace(self.start.args, seed=seed, **{name: state[name] for name in SLIDERS})
         job = Job(state["prompt"], args, state["chat"], state["mode"], state["steps"] == "replay")
         assert (tab := get_script_run_ctx()) is not None
         run = Run(job, partial(runtime.get_instance().is_active_session, tab.session_id))

@@ -32,6 +32,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 # It also draws from the literals of whichever modules are loaded, so by the order of the tests.
+assert callable(providers._get_local_constants)
 providers._get_local_constants = lambda: providers.Constants()
 
 ROOT = Path(__file__).parent.parent

@@ -16,14 +16,14 @@ TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 GENERATE = str(ROOT / "generate.py")
 # Tests of ranks run on the CPU, since a machine may have fewer GPUs than they have ranks.
 ENV = {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""}
-_ports_given = count()
+_ports_given = count(os.getpid() * 211)  # two runs on one host start apart
 
 
 def free_port():
     """Below the ports that the system hands out, which another test could get before this one."""
     worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
     while True:
-        port = 20_000 + 500 * worker + next(_ports_given)
+        port = 20_000 + 3_000 * (worker % 4) + next(_ports_given) % 3_000
         with socket.socket() as probe, suppress(OSError):
             probe.bind(("127.0.0.1", port))
             return port

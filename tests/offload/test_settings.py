@@ -134,10 +134,9 @@ def test_a_plan_counts_the_budget_in_place_of_the_weights(folder, tmp_path, caps
 
     desk = Desk(folder, tmp_path, capsys)
     desk.write(prompts(2))
-    monkeypatch.setattr(_host, "free_memory", lambda: 800_000)
-    assert (
-        0 == room() < room("--offload=layers") < room("--offload=layers", "--weight-budget=300kB")
-    )
+    smallest = f"--weight-budget={least(folder, 'layers')}"
+    monkeypatch.setattr(_host, "free_memory", lambda: 1_000_000)
+    assert 0 == room() < room("--offload=layers") < room("--offload=layers", smallest)
 
 
 @pytest.mark.slow

@@ -50,7 +50,10 @@ def data():
 
 @pytest.fixture(scope="session")
 def smol():
-    """The folder of SmolLM2-135M-Instruct, downloaded once."""
-    from huggingface_hub import snapshot_download
+    """The folder of SmolLM2-135M-Instruct, downloaded once, by file: not all mirrors list files."""
+    from huggingface_hub import hf_hub_download
 
-    return Path(snapshot_download(SMOL, allow_patterns=["*.json", "model.safetensors"]))
+    configs = ("config", "generation_config", "special_tokens_map", "tokenizer", "tokenizer_config")
+    files = [f"{name}.json" for name in configs] + ["model.safetensors"]
+    (folder,) = {Path(hf_hub_download(SMOL, file)).parent for file in files}
+    return folder

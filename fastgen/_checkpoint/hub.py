@@ -73,6 +73,23 @@ def _from_hub(repo: str, choose: _Fetch, progress: bool) -> Path:
         )
         return Path(folder)
 
+    def download(files: list[str], *, large: bool = False) -> Path:
+        files = [file for file in files if file in names]
+        # Some mirrors serve files but cannot list a commit. The client then raises, or returns
+        # whatever part of the commit it has cached.
+        with suppress(errors.LocalEntryNotFoundError):
+            folder = fetch(files, large=large)
+            if all((folder / file).exists() for file in files):
+                return folder
+        bar = None if large and progress else Silent
+        folders = {
+            Path(hub.hf_hub_download(repo, file, tqdm_class=bar)).parents[file.count("/")]
+            for file in files
+        }
+        if len(folders) > 1:
+            raise CheckpointError(f"{repo} changed while it was being downloaded: run again")
+        return folders.pop()
+
     with suppress(errors.CachedRepoTreeNotFoundError, errors.LocalEntryNotFoundError):
         names = {file.path for file in hub.get_cached_repo_tree(repo)}
         return choose(repo, names, partial(fetch, offline=True))
@@ -89,7 +106,8 @@ def _from_hub(repo: str, choose: _Fetch, progress: bool) -> Path:
             ):
                 return choose(repo, names, partial(fetch, offline=True))
         raise
-    return choose(repo, {file.rfilename for file in info.siblings or ()}, fetch)
+    names = {file.rfilename for file in info.siblings or ()}
+    return choose(repo, names, download)
 
 
 def _fetch_model(repo: str, names: set[str], fetch: _Fetch) -> Path:
@@ -105,6 +123,8 @@ def _fetch_model(repo: str, names: set[str], fetch: _Fetch) -> Path:
             "give the id of a Llama model"
         )
     config = "config.json" if weights else "params.json"
+    if config not in names:
+        raise CheckpointError(f"{repo} has weights but no {config}: give the id of a whole model")
     small = [config, "generation_config.json", "quantize_config.json", *_TOKENIZER_FILES]
     if weights and weights.endswith(".json"):
         small.append(weights)

@@ -28,6 +28,9 @@ class Hub:
         self.requests = []
         self.downloads = []
         self.gated = self.down = False
+        self.lists = True
+        self.announced = COMMIT
+        self.commits = {}  # of the files that are not served from COMMIT
 
     def publish(self, folder, prefix=""):
         self.files |= {prefix + path.name: path.read_bytes() for path in folder.iterdir()}
@@ -41,6 +44,8 @@ class Hub:
             return httpx.Response(404, headers={"X-Error-Code": "RepoNotFound"})
         tags = {name: hashlib.sha1(content).hexdigest() for name, content in self.files.items()}
         if "/tree/" in path:
+            if not self.lists:
+                return httpx.Response(404)
             entries = [
                 {"type": "file", "path": name, "size": len(content), "oid": tags[name]}
                 for name, content in self.files.items()
@@ -48,13 +53,14 @@ class Hub:
             return httpx.Response(200, json=entries)
         if path.startswith("/api/"):
             siblings = [{"rfilename": name} for name in self.files]
-            return httpx.Response(200, json={"id": REPO, "sha": COMMIT, "siblings": siblings})
+            info = {"id": REPO, "sha": self.announced, "siblings": siblings}
+            return httpx.Response(200, json=info)
         if self.gated:
             return httpx.Response(403, headers={"X-Error-Code": "GatedRepo"})
-        name = path.partition(f"/resolve/{COMMIT}/")[2]
+        name = path.partition("/resolve/")[2].partition("/")[2]
         if request.method == "GET":
             self.downloads.append(name)
-        headers = {"X-Repo-Commit": COMMIT, "ETag": tags[name]}
+        headers = {"X-Repo-Commit": self.commits.get(name, COMMIT), "ETag": tags[name]}
         return httpx.Response(200, headers=headers, content=self.files[name])
 
 
@@ -125,15 +131,45 @@ def test_a_cache_that_another_program_filled_works_offline(hub, copy, monkeypatc
         locate(REPO)
 
 
-def test_ranks_that_start_together_share_one_download(hub, copy, model):
+@pytest.mark.parametrize("announced", [COMMIT, "b" * 40])
+def test_a_mirror_that_lists_no_commit_serves_files_by_name(hub, copy, model, announced):
+    hub.lists, hub.announced = False, announced
+    hub.publish(copy("sharded"))
+    wanted = sorted(hub.files)
+    hub.files["onnx/model.onnx"] = b"x"
+    assert_holds(folder := locate(REPO), model)
+    assert locate(REPO) == folder
+    assert sorted(hub.downloads) == wanted
+    hub.down = True
+    assert locate(REPO) == folder
+
+
+def test_files_of_two_commits_are_not_mixed(hub, copy, model):
+    hub.lists = False
+    hub.publish(copy("safetensors"))
+    hub.commits["model.safetensors"] = "b" * 40
+    with refused(REPO, "changed", "again"):
+        locate(REPO)
+    hub.commits = dict.fromkeys(hub.files, "b" * 40)
+    hub.announced = "b" * 40
+    assert_holds(locate(REPO), model)
+
+
+@pytest.mark.parametrize("lists", [True, False])
+def test_ranks_that_start_together_share_one_download(hub, copy, model, lists):
+    hub.lists = lists
     hub.publish(copy("sharded"))
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(lambda _: assert_holds(locate(REPO, progress=False), model), range(3)))
     assert len(hub.downloads) == len(set(hub.downloads))
 
 
+@pytest.mark.parametrize("lists", [True, False])
 @pytest.mark.parametrize("progress", [False, True])
-def test_progress_shows_only_when_asked_and_downloading(hub, copy, capfd, monkeypatch, progress):
+def test_progress_shows_only_when_asked_and_downloading(
+    hub, copy, capfd, monkeypatch, progress, lists
+):
+    hub.lists = lists
     monkeypatch.setenv("TQDM_POSITION", "-1")  # Show bars although stderr is not a terminal.
     hub.publish(copy("safetensors"))
     with huggingface_hub.utils.disable_progress_bars():
@@ -145,7 +181,9 @@ def test_progress_shows_only_when_asked_and_downloading(hub, copy, capfd, monkey
         assert capfd.readouterr() == ("", "")
 
 
-def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub, copy):
+@pytest.mark.parametrize("lists", [True, False])
+def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub, copy, lists):
+    hub.lists = lists
     folder = copy("safetensors")
     edit_json(folder / "config.json", model_type="gpt2")
     hub.publish(folder)
@@ -154,11 +192,16 @@ def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub, cop
     assert "model.safetensors" not in hub.downloads
 
 
-def test_each_failure_is_one_line(hub, copy, monkeypatch):
+@pytest.mark.parametrize("lists", [True, False])
+def test_each_failure_is_one_line(hub, copy, monkeypatch, lists):
+    hub.lists = lists
     with refused("owner/typo", "neither a folder nor a model"):
         locate("owner/typo")
     hub.files = {"llama.gguf": b"x"}
     with refused(REPO, "has no model.safetensors"):
+        locate(REPO)
+    hub.files = {"model.safetensors": b"x"}
+    with refused(REPO, "no config.json"):
         locate(REPO)
     hub.publish(copy("safetensors"))
     hub.gated = True

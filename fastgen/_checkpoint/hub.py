@@ -1,8 +1,10 @@
 """From what the user typed to a folder on disk, downloading from Hugging Face where needed."""
 
 import glob
+import logging
 import os
 import re
+import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -14,6 +16,7 @@ from fastgen.errors import CheckpointError
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")  # the first is preferred
+_CONFIGS = {"config.json", "params.json", ADAPTER_CONFIG}
 _Fetch = Callable[..., Path]
 _REPO_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _TOKENIZER_FILES = (
@@ -24,6 +27,7 @@ _TOKENIZER_FILES = (
     "added_tokens.json",
     "chat_template.jinja",
 )
+_log = logging.getLogger(__name__)
 
 
 def locate(model: str | os.PathLike, *, progress: bool = True) -> Path:
@@ -73,22 +77,16 @@ def _from_hub(repo: str, choose: _Fetch, progress: bool) -> Path:
         )
         return Path(folder)
 
-    def download(files: list[str], *, large: bool = False) -> Path:
-        files = [file for file in files if file in names]
-        # Some mirrors serve files but cannot list a commit. The client then raises, or returns
-        # whatever part of the commit it has cached.
-        with suppress(errors.LocalEntryNotFoundError):
-            folder = fetch(files, large=large)
-            if all((folder / file).exists() for file in files):
-                return folder
+    def by_name(commit: str, names: set[str], files: list[str], *, large: bool = False) -> Path:
         bar = None if large and progress else Silent
-        folders = {
-            Path(hub.hf_hub_download(repo, file, tqdm_class=bar)).parents[file.count("/")]
+        paths = [
+            Path(hub.hf_hub_download(repo, file, revision=commit, tqdm_class=bar))
             for file in files
-        }
-        if len(folders) > 1:
+            if file in names
+        ]
+        if any(path.parent.name != commit for path in paths):
             raise CheckpointError(f"{repo} changed while it was being downloaded: run again")
-        return folders.pop()
+        return paths[0].parent
 
     with suppress(errors.CachedRepoTreeNotFoundError, errors.LocalEntryNotFoundError):
         names = {file.path for file in hub.get_cached_repo_tree(repo)}
@@ -99,7 +97,7 @@ def _from_hub(repo: str, choose: _Fetch, progress: bool) -> Path:
         # Other programs fill the cache with no listing to show that it is whole. Opening tells.
         with suppress(errors.LocalEntryNotFoundError):
             names = set(os.listdir(fetch([], offline=True)))
-            if (
+            if names & _CONFIGS and (
                 huggingface.weights_file(names)
                 or meta.shard_files(names)
                 or names & {*ADAPTER_FILES}
@@ -107,7 +105,44 @@ def _from_hub(repo: str, choose: _Fetch, progress: bool) -> Path:
                 return choose(repo, names, partial(fetch, offline=True))
         raise
     names = {file.rfilename for file in info.siblings or ()}
-    return choose(repo, names, download)
+    config = min(names & _CONFIGS, default=None)
+    if config is None or _listing(repo, info.sha):
+        return choose(repo, names, fetch)
+
+    # A mirror that cannot list the commit that it announces may also serve another one.
+    commit = hub.hf_hub_download(repo, config, dry_run=True).commit_hash
+    if commit != info.sha:
+        if served := _listing(repo, commit):
+            names = served
+        else:
+            _log.warning(
+                "the mirror names the files of one commit of %s and serves another, so a chat "
+                "template or a config may be left out: if one is, use another HF_ENDPOINT",
+                repo,
+            )
+    folder = choose(repo, names, partial(by_name, commit, names))
+    _make_main(folder)  # Last, so that a failed update leaves the older copy in use offline.
+    return folder
+
+
+def _make_main(snapshot: Path) -> None:
+    """Point the cache's `main` at a snapshot, which a download by commit does not do."""
+    ref = snapshot.parents[1] / "refs" / "main"
+    new = snapshot.parents[1] / f".main-{uuid.uuid4().hex}"
+    with suppress(OSError):  # The cache may be read-only.
+        ref.parent.mkdir(exist_ok=True)
+        new.write_text(snapshot.name)
+        new.replace(ref)
+
+
+def _listing(repo: str, commit: str | None) -> set[str]:
+    """A commit's files, or none from a mirror that cannot list it, however it says so."""
+    import huggingface_hub as hub
+
+    try:
+        return set(hub.list_repo_files(repo, revision=commit))
+    except (hub.errors.HfHubHTTPError, ValueError):
+        return set()
 
 
 def _fetch_model(repo: str, names: set[str], fetch: _Fetch) -> Path:
@@ -156,6 +191,8 @@ def _explain(repo: str, error: Exception) -> str:
     if isinstance(error, errors.OfflineModeIsEnabled):
         return f"{repo} is not a folder and is not wholly cached: unset HF_HUB_OFFLINE to fetch it"
     cause = str(error).strip().partition("\n")[0] or type(error).__name__
+    if isinstance(error.__cause__, errors.HfHubHTTPError):  # The client's words blame the network.
+        cause = f"HTTP status {error.__cause__.response.status_code}"
     return (
         f"{repo} is not a folder and could not be downloaded ({cause}): "
         "check the name, the network and the free disk space"

@@ -29,8 +29,11 @@ class Hub:
         self.downloads = []
         self.gated = self.down = False
         self.lists = True
-        self.announced = COMMIT
-        self.commits = {}  # of the files that are not served from COMMIT
+        self.no_listing = {"status_code": 404}
+        self.announced = self.served = COMMIT
+        self.commits = {}  # of the files that are not served from that commit
+        self.unannounced = set()
+        self.forbidden = set()
 
     def publish(self, folder, prefix=""):
         self.files |= {prefix + path.name: path.read_bytes() for path in folder.iterdir()}
@@ -44,23 +47,25 @@ class Hub:
             return httpx.Response(404, headers={"X-Error-Code": "RepoNotFound"})
         tags = {name: hashlib.sha1(content).hexdigest() for name, content in self.files.items()}
         if "/tree/" in path:
-            if not self.lists:
-                return httpx.Response(404)
+            if not (self.lists and self.served in path):
+                return httpx.Response(**self.no_listing)
             entries = [
                 {"type": "file", "path": name, "size": len(content), "oid": tags[name]}
                 for name, content in self.files.items()
             ]
             return httpx.Response(200, json=entries)
         if path.startswith("/api/"):
-            siblings = [{"rfilename": name} for name in self.files]
+            siblings = [{"rfilename": name} for name in self.files.keys() - self.unannounced]
             info = {"id": REPO, "sha": self.announced, "siblings": siblings}
             return httpx.Response(200, json=info)
         if self.gated:
             return httpx.Response(403, headers={"X-Error-Code": "GatedRepo"})
         name = path.partition("/resolve/")[2].partition("/")[2]
+        if name in self.forbidden:
+            return httpx.Response(403)
         if request.method == "GET":
             self.downloads.append(name)
-        headers = {"X-Repo-Commit": self.commits.get(name, COMMIT), "ETag": tags[name]}
+        headers = {"X-Repo-Commit": self.commits.get(name, self.served), "ETag": tags[name]}
         return httpx.Response(200, headers=headers, content=self.files[name])
 
 
@@ -150,9 +155,81 @@ def test_files_of_two_commits_are_not_mixed(hub, copy, model):
     hub.commits["model.safetensors"] = "b" * 40
     with refused(REPO, "changed", "again"):
         locate(REPO)
-    hub.commits = dict.fromkeys(hub.files, "b" * 40)
-    hub.announced = "b" * 40
+    hub.announced = hub.served = "b" * 40
     assert_holds(locate(REPO), model)
+
+
+def test_weights_are_asked_for_by_commit_so_that_no_resume_meets_a_newer_file(hub, copy):
+    hub.lists = False
+    hub.publish(copy("safetensors"))
+    locate(REPO)
+    asked = {path for path in hub.requests if path.endswith("model.safetensors")}
+    assert asked == {f"/{REPO}/resolve/{COMMIT}/model.safetensors"}
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        {"status_code": 401},
+        {"status_code": 404, "headers": {"X-Error-Code": "RepoNotFound"}},
+        {"status_code": 404, "headers": {"X-Error-Code": "RevisionNotFound"}},
+        {"status_code": 200, "text": "<html>"},
+        {"status_code": 200, "json": []},
+    ],
+)
+def test_however_a_mirror_fails_to_list(hub, copy, model, answer):
+    hub.lists, hub.no_listing = False, answer
+    hub.publish(copy("safetensors"))
+    assert_holds(folder := locate(REPO), model)
+    assert locate(REPO) == folder
+
+
+@pytest.mark.parametrize("lists", [True, False])
+def test_a_file_of_the_served_commit_alone_is_fetched_or_warned_of(hub, copy, caplog, lists):
+    hub.lists, hub.announced = lists, "b" * 40
+    hub.publish(copy("safetensors"))
+    hub.files["chat_template.jinja"] = b"x"
+    hub.unannounced = {"chat_template.jinja"}
+    assert (locate(REPO) / "chat_template.jinja").exists() == lists
+    assert ("may be left out" in caplog.text) != lists
+
+
+def test_a_failed_update_from_a_mirror_spares_the_cached_model(hub, copy):
+    hub.lists = False
+    hub.publish(copy("safetensors"))
+    folder = locate(REPO)
+    hub.announced = hub.served = "b" * 40
+    hub.forbidden = {"model.safetensors"}
+    with refused(REPO, "403"):
+        locate(REPO)
+    hub.down = True
+    assert locate(REPO) == folder
+    hub.down, hub.forbidden = False, set()
+    assert (newer := locate(REPO)) != folder
+    hub.down = True
+    assert locate(REPO) == newer
+
+
+def test_a_push_during_the_download_leaves_it_usable_offline(hub, copy):
+    class Downloads(list):
+        def append(self, name):
+            if name == "model.safetensors":
+                hub.announced = hub.served = "b" * 40
+
+    hub.lists, hub.downloads = False, Downloads()
+    hub.publish(copy("safetensors"))
+    folder = locate(REPO)
+    assert folder.name == COMMIT != hub.served
+    hub.down = True
+    assert locate(REPO) == folder
+
+
+def test_cached_weights_without_their_config_are_not_the_repositorys_fault(hub, copy, monkeypatch):
+    hub.publish(copy("safetensors"))
+    huggingface_hub.hf_hub_download(REPO, "model.safetensors")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with refused(REPO, "not wholly cached"):
+        locate(REPO)
 
 
 @pytest.mark.parametrize("lists", [True, False])

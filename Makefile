@@ -26,7 +26,7 @@ test-all: $(VENV)/.installed-dev $(TRITONS)
 
 # Uses the torch that is already there, so that it needs no download.
 test-gpu:
-	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.gpu $(ARGS)
+	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.gpu build/gpu $(ARGS)
 
 bench: $(VENV)/.installed-dev $(PEERS)/.installed
 	PYTHONPATH=$(PEERS) $(BIN)/python -m benchmarks.peers \

@@ -15,7 +15,8 @@ from fastgen._adapters import Adapter, stack
 from fastgen._backends.base import Backend
 from fastgen._backends.selfcheck import Shape
 from fastgen._batch import Batch, Feed, State
-from fastgen._engine.loop import Engine
+from fastgen._engine import warmup
+from fastgen._engine.loop import Engine, may_replay
 from fastgen._engine.runner import Runner
 from fastgen._host import show
 from fastgen._offload import load_offloaded
@@ -36,6 +37,7 @@ log = logging.getLogger("fastgen")
 SCORED_ROWS = 128
 # Up to about this many rows a step waits for the weights, so a guess adds little to its time.
 CHEAP_ROWS_ON_CPU, CHEAP_ROWS_ON_GPU = 16, 64
+USUAL_LENGTH = 768  # of a prompt and its answer, for sizing the batch
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ def start(
     adapters: Sequence[Adapter] = (),
 ) -> Assembly:
     """An engine for `source`, on all the ranks that have joined."""
-    args, ranks = source.args, Ranks.current()
+    args, ranks = source.args, Ranks.current(options.rank_timeout)
     source = ranks.together(partial(quantized, source, options.quantize))
     dtype = ranks.together(lambda: _choose.pick_dtype(options, device, source.dtype))
     scheme = source.schemes.get("layers.0.attention.wq")
@@ -64,7 +66,18 @@ def start(
         "the ranks differ in model, back end or settings: start each with the same ones",
     )
     shard = shard_of(args, ranks.rank, ranks.size)
-    shape = Shape(args.dim, len(shard.heads), len(shard.kv_heads), args.head_dim)
+    shape = Shape(
+        dim=args.dim,
+        heads=len(shard.heads),
+        kv_heads=len(shard.kv_heads),
+        head_dim=args.head_dim,
+        ffn=len(shard.neurons),
+        vocab=args.vocab_size,
+        ids=len(shard.ids),
+        context=options.max_seq_len or args.max_seq_len,
+        int8_cache=options.kv_dtype == "int8",
+        deterministic=options.deterministic,
+    )
     ops = _choose.pick_backend(options, device, dtype, shape, ranks)
     with ops.scope():
         parts = assemble(source, ops, options, progress, adapters)
@@ -89,10 +102,7 @@ def assemble(
     adapters: Sequence[Adapter] = (),
 ) -> Assembly:
     args, ranks = source.args, ops.ranks
-    context, max_batch = (
-        options.max_seq_len or args.max_seq_len,
-        options.max_batch or ops.default_max_batch,
-    )
+    context = options.max_seq_len or args.max_seq_len
     if context > args.max_seq_len:
         log.warning(
             "max_seq_len is past the model's own %d tokens: expect poor text there",
@@ -101,23 +111,25 @@ def assemble(
     if options.kv_dtype == "int8":
         ops.cache_dtype = torch.int8
     # A step has room for every request that decodes, and for part of a prompt beside them.
-    ops.step_tokens = max(ops.step_tokens, 2 * max_batch)
-    outputs = min(max(max_batch, SCORED_ROWS), ops.step_tokens)
+    ops.step_tokens = max(ops.step_tokens, 2 * (options.max_batch or max(ops.max_batches)))
     weights = ranks.together(
         partial(load_offloaded, source, ops, options, progress)
         if options.offload
         else partial(load_weights, source, ops, progress)
     )
+
+    def cache_shape(pages: int) -> tuple[int, ...]:
+        return args.n_layers, *ops.cache_shape(pages, len(weights.shard.kv_heads), args.head_dim)
+
+    page_bytes = math.prod(cache_shape(1)) * ops.cache_dtype.itemsize
+    max_batch = options.max_batch or _default_max_batch(ops, options, page_bytes, context)
+    outputs = min(max(max_batch, SCORED_ROWS), ops.step_tokens)
     model = ranks.together(lambda: Transformer(weights, ops, context, outputs))
     # Before the cache takes the memory that is left.
     model._low_ranks = ranks.together(lambda: stack(adapters, args, weights.shard, ops))
     table = ops.zeros(State.shape(max_batch, ops.page_size, context), torch.int32)
     state = State(table, ops.page_size, context)
 
-    def cache_shape(pages: int) -> tuple[int, ...]:
-        return args.n_layers, *ops.cache_shape(pages, len(weights.shard.kv_heads), args.head_dim)
-
-    page_bytes = math.prod(cache_shape(1)) * ops.cache_dtype.itemsize
     pages_each = -(-context // ops.page_size)
     lighter = " or --weight-budget" * bool(options.offload)
     if options.kv_cache_tokens is None:
@@ -145,17 +157,26 @@ def assemble(
     scheduler = Scheduler(pool, ops.page_size, max_batch, ops.step_tokens, outputs, drafter)
     scheduler.answers_differ = options.mlp_density not in (None, 1)
     engine = Engine(Runner(model, ops, cache, state, adapters), scheduler)
+    if ops.compiles and ops.can_capture and may_replay(ranks):
+        warmup.check_replay(engine.runner)
     if (capacity := pages * ops.page_size) < context:
         return Assembly(engine, capacity, "shorten it, or raise --kv-cache-tokens")
     lowered = context < args.max_seq_len
     return Assembly(engine, context, "shorten it" + ", or raise --max-seq-len" * lowered)
 
 
+def _default_max_batch(ops: Backend, options: Options, page_bytes: int, context: int) -> int:
+    """A larger batch shares each read of the weights further, but its logits take memory."""
+    tokens = options.kv_cache_tokens or ops.free_memory() // page_bytes * ops.page_size
+    room = min(ops.ranks.gather_ints(tokens)) // min(context, USUAL_LENGTH)
+    return max((size for size in ops.max_batches if size <= room), default=min(ops.max_batches))
+
+
 def _largest_step(model: Transformer, cache: Tensor, state: State, context: int) -> None:
     """The most outputs, the longest context and the most tokens at once, on the padding page."""
     slot, outputs = state.padding_slot, len(model._buffers.results)
-    feeds = [Feed(slot, 0, 1, 1)] * (outputs - 1) + [Feed(slot, max(0, context - 2), context, 1)]
-    left = len(model._buffers.residual) - outputs - 1
+    feeds = [Feed(slot, 0, 1, 1)] * outputs + [Feed(slot, max(0, context - 2), context, 0)]
+    left = len(model._buffers.residual) - outputs - min(context, 2)
     feeds += [Feed(slot, 0, min(context, left - at), 0) for at in range(0, left, context)]
     model._forward(Batch.over(state.table.new_tensor(Batch.encode(feeds)), state, feeds), cache)
     if offload := model._weights.offload:

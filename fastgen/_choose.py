@@ -2,7 +2,6 @@
 
 import logging
 import os
-from dataclasses import replace
 
 import torch
 
@@ -21,7 +20,6 @@ from fastgen.errors import ConfigError
 
 log = logging.getLogger("fastgen")
 ATTENTIONS = {"cpu": ("auto",), "cuda": CHOICES["attention"], "reference": ("auto", "xformers")}
-NO_INT8 = "xformers cannot read an int8 cache"
 
 
 def pick_device(device: str | torch.device | None, backend: str) -> torch.device:
@@ -62,9 +60,10 @@ def pick_backend(
     dtype: torch.dtype,
     shape: Shape,
     ranks: Ranks,
-    recheck: bool = False,
+    reporting: bool = False,
+    fresh: bool = False,
 ) -> Backend:
-    """All ranks call this together. `recheck` ignores the verdicts of earlier self-checks."""
+    """All ranks call this together. `reporting` and `fresh` are those of `Verdicts`."""
     kind = ranks.together(lambda: _kind(options, device))
     ranks.check_equal(
         ["cpu", "cuda", "reference"].index(kind),
@@ -78,27 +77,13 @@ def pick_backend(
         torch.set_num_threads(threads)
     if kind == "cuda":
         from fastgen._backends.cuda import choice
+        from fastgen._backends.cuda.verdicts import Verdicts
 
-        attention = _attention_for_batch(options, max(ranks.gather_ints(shape.kv_heads)))
-        shape = replace(shape, int8_cache=options.kv_dtype == "int8")
-        if shape.int8_cache and attention == "auto":
-            log.info("passing over xformers attention: %s", NO_INT8)
         with ReferenceBackend(device, dtype, ranks).scope():
-            return choice.choose(choice.Verdicts(device, dtype, shape, recheck), ranks, attention)
+            return choice.choose(Verdicts(device, dtype, shape, reporting, fresh), ranks, options)
     if options.attention == "xformers":
         return xformers_attention.MaskedXformersBackend(device, dtype, ranks)
     return ReferenceBackend(device, dtype, ranks)
-
-
-def _attention_for_batch(options: Options, kv_heads: int) -> str:
-    """xformers puts sequences and KV heads on one axis of its grid, which CUDA limits."""
-    if (options.max_batch or 0) <= (most := 65535 // kv_heads) or options.attention == "triton":
-        return options.attention
-    problem = f"xformers decodes at most {most} sequences of this model at once"
-    if options.attention == "xformers":
-        raise ConfigError(f"{problem}: lower --max-batch, or pass --attention triton")
-    log.info("passing over xformers attention: %s", problem)
-    return "triton"
 
 
 def _kind(options: Options, device: torch.device) -> str:
@@ -110,13 +95,25 @@ def _kind(options: Options, device: torch.device) -> str:
             f"drop --attention, or pass --backend {other}"
         )
     if (options.attention, options.kv_dtype) == ("xformers", "int8"):
-        raise ConfigError(f"{NO_INT8}: drop --attention xformers, or --kv-dtype")
+        raise ConfigError(f"{xformers_attention.NO_INT8}: drop --attention xformers, or --kv-dtype")
+    if options.deterministic and kind != "cpu":
+        for conflict, flag in (
+            (kind == "reference", "--backend reference"),
+            (options.attention == "xformers", "--attention xformers"),
+            (options.offload == "sparse", "--offload sparse on the cuda back end"),
+        ):
+            if conflict:
+                raise ConfigError(
+                    f"{flag} orders its sums by the batch: drop it, or --deterministic"
+                )
     if kind == "reference":
         if options.attention == "xformers" and (problem := xformers_attention.import_problem()):
             raise ConfigError(f"{problem}: install xformers 0.0.35, or drop --attention")
         return kind
     if missing := _native_problem() if kind == "cpu" else _triton_problem(device):
         problem, remedy = missing
+        if options.deterministic:
+            raise ConfigError(f"{problem}: {remedy}, or drop --deterministic")
         if (options.backend, options.attention) != ("auto", "auto"):
             raise ConfigError(f"{problem}: {remedy}, or pass --backend reference")
         log.warning("%s, so this uses the slow path, plain torch: %s", problem, remedy)

@@ -19,6 +19,7 @@ CHOICES = {
 HIGHEST = {"threads": 1024, "max_batch": 4096, "max_seq_len": 1 << 24, "kv_cache_tokens": 1 << 34}
 MOST_GUESSES = 64
 DEFAULT_DENSITY = 0.7
+RANK_TIMEOUT = 120.0  # seconds
 SPARSE_IS_DENSE = "--offload sparse moves single neurons, which quantized weights keep in groups: "
 
 
@@ -38,6 +39,8 @@ class Options:
     offload: str | None = None
     weight_budget: int | str | None = None  # always bytes, once checked
     mlp_density: float | None = None
+    deterministic: bool = False
+    rank_timeout: float = RANK_TIMEOUT
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
@@ -51,6 +54,10 @@ class Options:
         _checks.flag("prefix_cache", self.prefix_cache, ConfigError)
         guesses = _checks.integer("speculate", self.speculate, 0, MOST_GUESSES, ConfigError)
         object.__setattr__(self, "speculate", guesses)
+        deterministic = _checks.flag("deterministic", self.deterministic, ConfigError)
+        object.__setattr__(self, "deterministic", deterministic)
+        seconds = _checks.real("rank_timeout", self.rank_timeout, 2, 86400, ConfigError)
+        object.__setattr__(self, "rank_timeout", seconds)
         self._check_offload()
 
     def _check_offload(self) -> None:

@@ -1,11 +1,18 @@
-"""How the ranks exchange tensors and agree on things. With one rank, nothing is sent."""
+"""How the ranks exchange tensors and agree on things. With one rank, nothing is sent.
+
+A rank may be long in coming while it loads, or while a program's own code runs. Once they work
+together, which `punctual` marks, one that is silent for `timeout` is taken for lost.
+"""
 
 import os
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -17,20 +24,48 @@ from fastgen.errors import FastGenError, RankError
 
 T = TypeVar("T")
 HEARTBEAT_SECONDS = 1.0
+PATIENCE_SECONDS = 30 * 60.0
 LOST_CONTACT = (
     "lost contact with another rank: see its log for the cause, and start all ranks again"
+)
+LATE = (
+    "another rank did not answer in time: start all ranks again, "
+    "with a higher --rank-timeout if it was only slow"
 )
 TAG = 0xFA57  # keeps these messages apart from any that the caller's own program sends
 
 
+_punctual = ContextVar("punctual", default=False)
+
+
 @contextmanager
-def _exchange() -> Iterator[None]:
+def punctual() -> Iterator[None]:
+    """Surrounds work for which every rank is known to be ready."""
+    token = _punctual.set(True)
+    try:
+        yield
+    finally:
+        _punctual.reset(token)
+
+
+def give_up() -> RankError:
+    """After a missed deadline. Every later exchange of this process fails at once."""
+    mp_utils._abandon()
+    return RankError(LATE)
+
+
+@contextmanager
+def _exchange(seconds: float = PATIENCE_SECONDS) -> Iterator[None]:
+    if mp_utils._abandoned.is_set():
+        raise give_up()
+    start = time.monotonic()
     try:
         yield
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as error:
-        raise RankError(LOST_CONTACT) from error
+        late = time.monotonic() - start >= 0.99 * seconds
+        raise (give_up() if late else RankError(LOST_CONTACT)) from error
 
 
 @dataclass(frozen=True)
@@ -40,32 +75,42 @@ class Ranks:
     rank: int = 0
     size: int = 1
     on_host: int = 1
+    timeout: float = PATIENCE_SECONDS
 
     @staticmethod
-    def current() -> "Ranks":
+    def current(timeout: float = PATIENCE_SECONDS) -> "Ranks":
         size = mp_utils.get_world_size()
-        return Ranks(
-            mp_utils.get_rank(), size, min(size, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
-        )
+        on_host = min(size, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+        return Ranks(mp_utils.get_rank(), size, on_host, timeout)
 
     def all_reduce(self, x: Tensor) -> None:
-        with _exchange():
-            dist.all_reduce(x)
+        """On a CPU, in the order of the ranks. gloo's own sum follows the place in the buffer."""
+        if x.device.type != "cpu":
+            with _exchange():
+                dist.all_reduce(x)
+            return
+        self.all_gather(parts := x.new_empty(self.size, *x.shape), x)
+        torch.add(parts[0], parts[1], out=x)
+        for part in parts[2:]:
+            x += part
 
     def all_gather(self, parts: Tensor, x: Tensor) -> None:
         """Fills `parts` [ranks, *x.shape] with each rank's `x`."""
-        with _exchange():
-            if x.device.type != "cpu":
-                # torch 2.13 has the new name, and warns of the old.
-                (getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor)(parts, x)
-                return
+        if x.device.type == "cpu":
             # gloo's own collective goes round a ring, on another thread: twice as slow for a step.
-            others = [rank for rank in range(self.size) if rank != self.rank]
-            transfers: list[Any] = [dist.irecv(parts[rank], rank, tag=TAG) for rank in others]
-            transfers += [dist.isend(x, rank, tag=TAG) for rank in others]
             parts[self.rank] = x
-            for transfer in transfers:
-                transfer.wait()
+            self._swap(x, {rank: parts[rank] for rank in self._others})
+            return
+        with _exchange():  # torch 2.13 has the new name, and warns of the old
+            (getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor)(parts, x)
+
+    def wait_until(self, done: Callable[[], bool]) -> None:
+        """For work on a GPU that needs the other ranks."""
+        deadline = time.monotonic() + self._seconds
+        while not (mp_utils._abandoned.is_set() or done()) and time.monotonic() < deadline:
+            time.sleep(5e-5)
+        if mp_utils._abandoned.is_set() or not done():
+            raise give_up()
 
     def gather_ints(self, value: int) -> list[int]:
         """Each rank's `value`, which must fit 63 bits."""
@@ -94,9 +139,11 @@ class Ranks:
         """Gives every rank what `read` returns on rank 0, however long that takes."""
         if self.size == 1:
             return read()
+        self.gather_ints(0)  # rank 0 may still be printing
         if self.rank > 0:
-            while not self.gather_ints(0)[0]:
-                pass
+            with punctual():
+                while not self.gather_ints(0)[0]:
+                    pass
             return self._first_text(None)
         with self._heartbeat():
             text = read()
@@ -110,8 +157,9 @@ class Ranks:
 
         def beat() -> None:
             try:
-                while not done.wait(HEARTBEAT_SECONDS):
-                    self.gather_ints(0)
+                with punctual():
+                    while not done.wait(HEARTBEAT_SECONDS):
+                        self.gather_ints(0)
             except RankError as error:
                 failures.append(error)
                 os.kill(os.getpid(), signal.SIGTERM)  # only a signal ends a wait for input
@@ -142,6 +190,23 @@ class Ranks:
         if source is None or self.size == 1:
             return text
         buffer = bytearray(data + b"\0" if source == self.rank else sizes[source] + 1)
-        with _exchange():
-            dist.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), source)
+        tensor = torch.frombuffer(buffer, dtype=torch.uint8)
+        self._swap(*((tensor, {}) if source == self.rank else (None, {source: tensor})))
         return buffer[:-1].decode(errors="surrogatepass")
+
+    @property
+    def _others(self) -> list[int]:
+        return [rank for rank in range(self.size) if rank != self.rank]
+
+    @property
+    def _seconds(self) -> float:
+        return self.timeout if _punctual.get() else max(self.timeout, PATIENCE_SECONDS)
+
+    def _swap(self, sent: Tensor | None, received: dict[int, Tensor]) -> None:
+        """Sends to all the others, and receives from some. Only such transfers take a time-out."""
+        with _exchange(seconds := self._seconds):
+            transfers: list[Any] = [dist.irecv(x, rank, tag=TAG) for rank, x in received.items()]
+            if sent is not None:
+                transfers += [dist.isend(sent, rank, tag=TAG) for rank in self._others]
+            for transfer in transfers:
+                transfer.wait(timedelta(seconds=seconds))

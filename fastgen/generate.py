@@ -17,7 +17,7 @@ from fastgen._adapters import Adapter
 from fastgen._checkpoint import locate, open_checkpoint
 from fastgen._engine.loop import Engine
 from fastgen._model_args import ModelArgs
-from fastgen._options import Options
+from fastgen._options import RANK_TIMEOUT, Options
 from fastgen._ranks import Ranks
 from fastgen._requests import RequestMaker, Sample
 from fastgen._scheduling.request import Request
@@ -87,6 +87,8 @@ class FastGen:
         offload: str | None = None,
         weight_budget: int | str | None = None,
         mlp_density: float | None = None,
+        deterministic: bool = False,
+        rank_timeout: float = RANK_TIMEOUT,
     ) -> Self:
         """Loads a folder or a Hugging Face id. docs/python.md describes each setting."""
         _checks.path("ckpt_dir", ckpt_dir, "a model's folder or a Hugging Face id")
@@ -107,6 +109,8 @@ class FastGen:
             offload=offload,
             weight_budget=weight_budget,
             mlp_density=mlp_density,
+            deterministic=deterministic,
+            rank_timeout=rank_timeout,
         )
         if not isinstance(lora := {} if lora is None else lora, Mapping):
             raise ConfigError(f"lora is {_checks.brief(lora)}: give a dict of names and folders")

@@ -3,6 +3,7 @@
 import atexit
 import os
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
@@ -12,6 +13,8 @@ import torch.distributed as dist
 from fastgen.errors import ConfigError, RankError
 
 __all__ = ["get_rank", "get_world_size", "initialize"]
+
+_abandoned = threading.Event()  # a rank missed its deadline, so the group is of no more use
 
 
 def initialize(world_size: int | None = None, local_rank: int | None = None) -> torch.device:
@@ -116,6 +119,14 @@ def _new_threads_wait_their_turn() -> Iterator[None]:
             os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
+def _abandon() -> None:
+    """Ends the GPU's collectives, which spin until the lost rank answers. That may itself wait."""
+    if not _abandoned.is_set() and _joined() and "nccl" in dist.get_backend_config():
+        assert dist.group.WORLD is not None
+        threading.Thread(target=dist.group.WORLD.abort, daemon=True).start()
+    _abandoned.set()
+
+
 def _leave() -> None:
-    if _joined():
+    if _joined() and not _abandoned.is_set():
         dist.destroy_process_group()

@@ -1,4 +1,4 @@
-"""Mends bfloat16 in Triton's interpreter, which multiplies its raw bits and truncates casts."""
+"""Mends bfloat16 in Triton's interpreter, which computes on its raw bits and truncates casts."""
 
 import functools
 
@@ -33,7 +33,12 @@ def use_triton():
         rounded = torch.tensor(widened(x).data.astype(np.float32)).bfloat16()
         return TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
 
-    InterpreterBuilder.cast_impl = cast_impl
+    def binary_op(self, a, b, op, plain=InterpreterBuilder.binary_op):
+        result = plain(self, widened(a), widened(b), op)
+        rounds = a.dtype.scalar == tl.bfloat16 and result.data.dtype == np.float32
+        return cast_impl(self, result, tl.bfloat16) if rounds else result
+
+    InterpreterBuilder.cast_impl, InterpreterBuilder.binary_op = cast_impl, binary_op
     InterpreterBuilder.create_dot = lambda self, a, b, *rest: dot(
         self, widened(a), widened(b), *rest
     )

@@ -15,7 +15,7 @@ from fastgen import _host
 from fastgen._batch import Batch, State
 from fastgen._quantized.packed import Packed
 from fastgen._ranks import Ranks
-from fastgen.errors import ConfigError
+from fastgen.errors import ConfigError, FastGenError
 
 # attend(out [tokens, heads, head_dim], qkv [tokens, heads + 2 kv_heads, head_dim], cache)
 Attend = Callable[[Tensor, Tensor, Tensor], None]
@@ -58,6 +58,10 @@ class Graph(Protocol):
 class Mark(Protocol):
     """A point in the device's work. `torch.cuda.Event` is one."""
 
+    def query(self) -> bool:
+        """Whether the device has passed it."""
+        ...
+
     def synchronize(self) -> None: ...
 
     def elapsed_time(self, end_event: Any) -> float:
@@ -70,6 +74,9 @@ class HostMark:
 
     def __init__(self) -> None:
         self.seconds = time.perf_counter()
+
+    def query(self) -> bool:
+        return True
 
     def synchronize(self) -> None:
         return
@@ -84,9 +91,13 @@ class Backend(ABC):
     name: str
     page_size = 16
     step_tokens = 512  # the most tokens in one step
-    default_max_batch = 64
+    # The default is the largest of these that the cache could keep busy.
+    max_batches: tuple[int, ...] = (64,)
     steps_in_flight = 1
     can_capture = False
+    compiles = False  # whether the first step of each size is slow
+    deterministic = False  # whether a row's bits are the same in any batch
+    processors = 1  # that a launch is sized to fill
     copies_neurons = True  # whether the sparse ops need room for one more layer's
 
     def __init__(self, device: torch.device, dtype: torch.dtype, ranks: Ranks) -> None:
@@ -94,6 +105,7 @@ class Backend(ABC):
         self.activation_dtype = self.cache_dtype = dtype  # the cache may be set to int8 instead
         self.offloads_to_host = device.type != "cpu"  # and not to disk
         self.verdicts: dict[str, str | None] = {}  # of the self-checks that it was chosen by
+        self.failure: FastGenError | None = None  # after which no step may be launched
 
     def describe(self) -> str:
         return f"{self.name} back end on {self.device}"
@@ -216,6 +228,10 @@ class Backend(ABC):
         """Records `step`. It may also be run, which does no harm: a step is idempotent."""
         raise NotImplementedError(f"the {self.name} back end has no graphs")
 
+    def reject_graphs(self, cause: str) -> None:
+        """A whole step failed as a graph. Steps run eagerly from now on, in later runs too."""
+        self.can_capture = False
+
     def on_host(self, call: Callable[[], None]) -> None:
         """Runs Python between two ops. Only the CPU's graphs can repeat that."""
         call()
@@ -230,6 +246,12 @@ class Backend(ABC):
             event.record()
             return event
         return HostMark()
+
+    def wait(self, mark: Mark) -> None:
+        """A collective inside a graph would wait for a lost rank for ever, so this keeps time."""
+        if self.ranks.size > 1:
+            self.ranks.wait_until(mark.query)
+        mark.synchronize()
 
     # Collectives
 
@@ -246,6 +268,10 @@ class Backend(ABC):
             out.view(len(x), self.ranks.size, -1).copy_(parts.transpose(0, 1))
 
     # Ops
+
+    def token_counts(self) -> tuple[int, ...]:
+        """A number of tokens for each kernel that `linear` may choose."""
+        return 1, 19
 
     @abstractmethod
     def embed(self, out: Tensor, table: Matrix, first_id: int, batch: Batch) -> None:
@@ -314,6 +340,20 @@ class Backend(ABC):
     @abstractmethod
     def sample(self, results: Tensor, logits: Tensor, batch: Batch) -> None:
         """Chooses a token for each row of `logits`, and appends it to its slot's history."""
+
+
+def attend_apart(
+    batch: Batch, decoders: Callable[[], Attend], prompts: Callable[[], Attend]
+) -> Attend:
+    """Prepares one attention for the batch's decoders, and another for the sequences after them."""
+    prepared = [decoders()] if batch.decoders else []
+    prepared += [prompts()] if batch.decoders < len(batch.feeds) else []
+
+    def attend(out: Tensor, qkv: Tensor, cache: Tensor) -> None:
+        for part in prepared:
+            part(out, qkv, cache)
+
+    return attend
 
 
 def int8_parts(cache: Tensor) -> tuple[Tensor, Tensor]:

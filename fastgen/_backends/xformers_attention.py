@@ -18,12 +18,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastgen._backends.base import Attend
+from fastgen._backends.base import Attend, attend_apart
 from fastgen._backends.reference import ReferenceBackend
 from fastgen._batch import Batch, Feed, State
 
 PAGE_SIZE = 64  # the split-K kernel reads a multiple of this
-GATHERED_TOKENS = 8192  # prompts are padded to one length and gathered, this many tokens at a time
+NO_INT8 = "xformers cannot read an int8 cache"
 
 
 @functools.cache
@@ -68,19 +68,26 @@ def import_problem() -> str | None:
     return None
 
 
-def kernel_problem(head_dim: int, dtype: torch.dtype, capability: tuple[int, int]) -> str | None:
-    """Why xformers' kernels cannot serve this model on this card, if they cannot."""
-    import triton
-
+def flash_problem(head_dim: int, dtype: torch.dtype, capability: tuple[int, int]) -> str | None:
+    """Why xformers cannot read this model's prompts on this card, if it cannot."""
     if dtype == torch.float32:
         return "xformers' kernels take 16-bit values only"
-    if head_dim not in (16, 32, 64, 128, 256):
+    if head_dim % 8 or head_dim > 256:
         return f"xformers' kernels do not take heads of size {head_dim}"
     if capability < (8, 0):
         return "xformers' kernels need compute capability 8.0"
+    return import_problem()
+
+
+def kernel_problem(head_dim: int, dtype: torch.dtype, capability: tuple[int, int]) -> str | None:
+    """Why it cannot both read prompts and decode."""
+    import triton
+
+    if head_dim not in (16, 32, 64, 128, 256):
+        return f"xformers' kernels do not take heads of size {head_dim}"
     if tuple(map(int, triton.__version__.split(".")[:2])) > (3, 8):
         return f"xformers' split-K kernel needs Triton 3.8 or older, not {triton.__version__}"
-    return import_problem()
+    return flash_problem(head_dim, dtype, capability)
 
 
 def paged_bias(batch: Batch, sequences: int | None = None) -> Any:
@@ -113,33 +120,42 @@ def batch_of(bias: Any) -> Batch:
 
 
 class XformersAttention:
-    """One step's biases. `splits(programs, keys)` sizes split-K; without it, masks are used."""
+    """One step's biases. `splits(programs, keys)` sizes split-K; without it, masks are used.
 
-    def __init__(self, batch: Batch, splits: Callable[[int, int], int] | None = None) -> None:
-        self._splits, self._decoders = splits, batch.decoders
-        self._paged = paged_bias(batch, self._decoders) if self._decoders else None
+    Prompts are padded to one length and gathered, two steps' worth of keys at a time.
+    """
+
+    def __init__(
+        self, batch: Batch, step_tokens: int, splits: Callable[[int, int], int] | None = None
+    ) -> None:
+        self._batch, self._gathered, self._splits = batch, 2 * step_tokens, splits
+        self._paged: Any = None
         self._masks: dict[int, tuple[Tensor, Tensor]] = {}
-        self._prompts: list[tuple[slice, Tensor, Any]] = []  # tokens, pages to gather, bias
-        starts, state = [0, *accumulate(f.stop - f.start for f in batch.feeds)], batch.state
-        for first, stop, width in _groups(batch):
+
+    def decoders(self) -> Attend:
+        self._paged = paged_bias(self._batch, count := self._batch.decoders)
+        return lambda out, qkv, cache: self._attend(out[:count], qkv[:count], cache, self._paged)
+
+    def prompts(self) -> Attend:
+        batch, state, groups = self._batch, self._batch.state, []
+        starts = [0, *accumulate(f.stop - f.start for f in batch.feeds)]
+        for first, stop, width in _groups(batch, self._gathered):
             pages = state.page_table[:, :width].index_select(0, batch.slots[first:stop]).flatten()
             infos = _sequence_infos(batch, first, stop, width * state.page_size)
             bias = fmha().attn_bias.BlockDiagonalCausalWithOffsetPaddedKeysMask(*infos)
-            self._prompts.append((slice(starts[first], starts[stop]), pages, bias))
+            groups.append((slice(starts[first], starts[stop]), pages, bias))
 
-    def __call__(self, out: Tensor, qkv: Tensor, cache: Tensor) -> None:
-        queries = qkv[:, : out.shape[1]]
-        if self._paged is not None:
-            tokens = slice(self._decoders)
-            self._attend(out[tokens], queries[tokens], cache, self._paged)
-        for tokens, pages, bias in self._prompts:
-            self._attend(out[tokens], queries[tokens], cache.index_select(1, pages), bias)
+        def attend(out: Tensor, qkv: Tensor, cache: Tensor) -> None:
+            for tokens, pages, bias in groups:
+                self._attend(out[tokens], qkv[tokens], cache.index_select(1, pages), bias)
 
-    def _attend(self, out: Tensor, queries: Tensor, cache: Tensor, bias: Any) -> None:
+        return attend
+
+    def _attend(self, out: Tensor, qkv: Tensor, cache: Tensor, bias: Any) -> None:
         masked = self._splits is None or (out.device.type == "cpu" and bias is not self._paged)
         through = self._through_mask if masked else self._through_kernel
         keys, values = cache.flatten(1, 2)
-        through(out, queries, keys, values, bias)
+        through(out, qkv[:, : out.shape[1]], keys, values, bias)
 
     def _through_kernel(
         self, out: Tensor, queries: Tensor, keys: Tensor, values: Tensor, bias: Any
@@ -196,12 +212,12 @@ def _sequence_infos(batch: Batch, first: int, stop: int, padding: int) -> tuple[
     )
 
 
-def _groups(batch: Batch) -> Iterator[tuple[int, int, int]]:
+def _groups(batch: Batch, most_keys: int) -> Iterator[tuple[int, int, int]]:
     """Runs of prompts to gather together: the first, the end, and the pages of the longest."""
     first, width, size = batch.decoders, 0, batch.state.page_size
     for index in range(first, len(batch.feeds)):
         pages = -(-batch.feeds[index].stop // size)
-        if index > first and (index + 1 - first) * max(width, pages) * size > GATHERED_TOKENS:
+        if index > first and (index + 1 - first) * max(width, pages) * size > most_keys:
             yield first, index, width
             first, width = index, 0
         width = max(width, pages)
@@ -222,4 +238,5 @@ class MaskedXformersBackend(ReferenceBackend):
         state = copy.copy(batch.state)
         longest = max(f.stop for f in batch.feeds)
         state.page_table = state.page_table[:, : -(-longest // self.page_size)]
-        return XformersAttention(replace(batch, state=state))
+        biases = XformersAttention(replace(batch, state=state), self.step_tokens)
+        return attend_apart(batch, biases.decoders, biases.prompts)

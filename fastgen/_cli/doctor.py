@@ -21,6 +21,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
     add("--backend", choices=CHOICES["backend"], default="auto", help="which one to check")
     add("--attention", choices=CHOICES["attention"], default="auto", help="which one to try first")
+    add("--deterministic", action="store_true", help="also compare a row alone with it in crowds")
 
 
 def run(given: argparse.Namespace) -> int:
@@ -35,7 +36,8 @@ def run(given: argparse.Namespace) -> int:
     def say(name: str, value: object) -> None:
         print(f"{name + ':':<31}{value}", flush=True)
 
-    options = Options(dtype=given.dtype, backend=given.backend, attention=given.attention)
+    names = ("dtype", "backend", "attention", "deterministic")
+    options = Options(**{name: getattr(given, name) for name in names})
     say("fastgen", __version__)
     say("Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}")
     for name, version in selfcheck.versions().items():
@@ -58,8 +60,9 @@ def run(given: argparse.Namespace) -> int:
 
     def check(options: Options, names: Iterable[str]) -> str:
         """Adds to the verdicts, and describes the path that these options get."""
-        shape = selfcheck.Shape(int8_cache=options.kv_dtype == "int8")
-        ops = _choose.pick_backend(options, device, dtype, shape, Ranks(), recheck=not verdicts)
+        int8 = options.kv_dtype == "int8"
+        shape = selfcheck.Shape(int8_cache=int8, deterministic=options.deterministic)
+        ops = _choose.pick_backend(options, device, dtype, shape, Ranks(), True, fresh=not verdicts)
         with closing(ops), ops.scope():
             found = ops.verdicts or {
                 selfcheck.label_of(name, name, shape): selfcheck.check(ops, name, shape)

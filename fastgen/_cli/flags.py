@@ -7,9 +7,11 @@ import argparse
 from dataclasses import fields, replace
 from typing import Any
 
-from fastgen._options import CHOICES, DEFAULT_DENSITY, Options
+from fastgen._options import CHOICES, DEFAULT_DENSITY, RANK_TIMEOUT, Options
 from fastgen.config import GenArgs
 from fastgen.errors import ConfigError
+
+DETERMINISTIC = "the same bits in any batch, on a GPU too; the cpu back end always gives them"
 
 
 class _Named(argparse.Action):
@@ -34,6 +36,7 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     add("--dtype", choices=CHOICES["dtype"], help="of the weights (default: as stored)")
     add("--backend", choices=CHOICES["backend"], help="reference is plain torch, and slow")
     add("--attention", choices=CHOICES["attention"], help="which attention kernel to use")
+    add("--deterministic", action="store_true", help=DETERMINISTIC)
     add("--threads", type=int, metavar="N", help="for each rank (default: its share of the cores)")
     add("--max-batch", type=int, metavar="N", help="the most sequences that run at once")
     add("--max-seq-len", type=int, metavar="N", help="the context (default: the model's)")
@@ -70,6 +73,12 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
         type=float,
         metavar="X",
         help=f"with --offload sparse, the share of neurons kept (default: {DEFAULT_DENSITY})",
+    )
+    add(
+        "--rank-timeout",
+        type=float,
+        metavar="SECONDS",
+        help=f"give up on a rank that is silent for so long at work (default: {RANK_TIMEOUT:g})",
     )
 
 

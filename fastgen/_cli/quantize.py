@@ -5,11 +5,13 @@ import os
 from pathlib import Path
 
 from fastgen import _checks
+from fastgen._cli.flags import DETERMINISTIC
 from fastgen._options import CHOICES, HIGHEST, Options
 from fastgen._quantized.perplexity import TOKENS, WINDOWS, first_windows, perplexity
 from fastgen.errors import ConfigError
 
-_SCORING = ("windows", "window_tokens", "device", "dtype", "backend", "offload", "weight_budget")
+_SCORING = {"windows", "window_tokens", "device", "dtype", "backend", "deterministic"}
+_SCORING |= {"offload", "weight_budget"}
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -26,6 +28,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
     add("--dtype", choices=CHOICES["dtype"], help="to score in (default: as stored)")
     add("--backend", choices=CHOICES["backend"], help="reference is plain torch, and slow")
+    add("--deterministic", action="store_true", help=DETERMINISTIC)
     add("--offload", choices=["layers"], help="to score a model larger than memory")
     add("--weight-budget", metavar="SIZE", help="with --offload, the room for weights, as in 4GB")
 

@@ -1,6 +1,7 @@
 """One copy of a model: a placement group of actors that all take the same calls."""
 
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -13,10 +14,12 @@ import ray
 from fastgen._cluster import placement
 from fastgen._cluster.rank import Place, Rank, Reply
 from fastgen._cluster.recipe import Recipe
+from fastgen._options import RANK_TIMEOUT
 from fastgen.errors import CheckpointError, ConfigError, FastGenError, RankError
 
 log = logging.getLogger("fastgen")
 STRAGGLER_SECONDS = 30  # how long a rank that has failed waits to hear the others fail
+LAST_SECONDS = 5  # for the other replies to a call that was slow on every rank
 
 
 class Replica:
@@ -29,6 +32,7 @@ class Replica:
     def __init__(self, bundle: dict[str, float], ranks: int) -> None:
         self._bundle, self._actors, self._places = bundle, list[Any](), list[Place]()
         self._ended: FastGenError | None = None
+        self._timeout = RANK_TIMEOUT
         self._lock = threading.Lock()
         # Ctrl-C cannot strike these threads, so a call reaches all ranks or none. With two of
         # them, the next call is already with the actors when the last one ends.
@@ -38,6 +42,7 @@ class Replica:
     def load(self, recipe: Recipe) -> Future[None]:
         """Waits for the ranks to be placed, but not for the model."""
         placement.wait_until_ready(self._group)
+        self._timeout = recipe.settings.get("rank_timeout", RANK_TIMEOUT)
         cpus, gpus = int(self._bundle["CPU"]), self._bundle.get("GPU", 0)
         actor: Any = ray.remote(Rank)
         for rank in range(recipe.ranks):
@@ -46,11 +51,11 @@ class Replica:
             self._actors.append(options.remote(rank))
         replies = self._gather([actor.place.remote(recipe.ranks > 1) for actor in self._actors])
         self._places = [reply.value for reply in replies]
-        return self._send(lambda actor: actor.build.remote(recipe, self._places, cpus))
+        return self._send(lambda actor: actor.build.remote(recipe, self._places, cpus), math.inf)
 
     def submit(self, method: str, *args: Any) -> Future[Any]:
         """Calls a method of the hosted object, with plain data that must not change meanwhile."""
-        return self._send(lambda actor: actor.call.remote(method, args))
+        return self._send(lambda actor: actor.call.remote(method, args), self._timeout)
 
     def call(self, method: str, *args: Any) -> Any:
         return self.submit(method, *args).result()
@@ -82,7 +87,7 @@ class Replica:
                     ray.util.remove_placement_group(self._group)
             return self._ended
 
-    def _send(self, ask: Callable[[Any], Any]) -> Future[Any]:
+    def _send(self, ask: Callable[[Any], Any], timeout: float) -> Future[Any]:
         if not ray.is_initialized():  # a call would have Ray start a cluster of its own
             self._end(RankError("Ray has been shut down: start again"))
         with self._lock:
@@ -91,12 +96,15 @@ class Replica:
                 failed.set_exception(self._ended)
                 return failed
             sent = self._sender.submit(lambda: [ask(actor) for actor in self._actors])
-            return self._receiver.submit(lambda: self._gather(sent.result())[0].value)
+            return self._receiver.submit(lambda: self._gather(sent.result(), timeout)[0].value)
 
-    def _gather(self, asked: list[Any]) -> list[Reply]:
-        """Every rank's reply. The first death ends the wait, since the rest may wait for ever."""
+    def _gather(self, asked: list[Any], timeout: float = math.inf) -> list[Reply]:
+        """Every rank's reply. The first death ends the wait, since the rest may wait for ever.
+
+        Once one rank has replied, the others have until `timeout` after the call began.
+        """
         replies: dict[int, Reply] = {}
-        pending, deadline = asked, float("inf")
+        pending, deadline, start = asked, math.inf, time.monotonic()
         while pending and time.monotonic() < deadline:
             if self._ended is not None:
                 raise self._ended
@@ -109,10 +117,14 @@ class Replica:
                     raise self._end(RankError(f"{self._name(rank)} {_fate(error)}")) from error
                 for level, message in reply.logs:
                     log.log(level, "%s", message)
+                deadline = min(deadline, max(start + timeout, time.monotonic() + LAST_SECONDS))
                 if reply.error:
                     deadline = min(deadline, time.monotonic() + STRAGGLER_SECONDS)
         if errors := {rank: reply.error for rank, reply in sorted(replies.items()) if reply.error}:
             raise self._refusal(errors)
+        if pending:
+            late = f"{self._name(asked.index(pending[0]))} did not answer in time"
+            raise self._end(RankError(f"{late}: start again, or raise --rank-timeout"))
         return [replies[rank] for rank in range(len(asked))]
 
     def _refusal(self, errors: dict[int, FastGenError]) -> FastGenError:

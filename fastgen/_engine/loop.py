@@ -13,10 +13,11 @@ from numpy.typing import NDArray
 from fastgen._adapters import Adapter
 from fastgen._backends.base import Mark
 from fastgen._batch import TOP_IDS, TOP_VALUES
+from fastgen._engine import warmup
 from fastgen._engine.lockstep import Lockstep
 from fastgen._engine.runner import Runner, Step
 from fastgen._engine.tally import Tally
-from fastgen._ranks import Ranks
+from fastgen._ranks import Ranks, punctual
 from fastgen._scheduling.request import Request
 from fastgen._scheduling.scheduler import Scheduler
 
@@ -56,6 +57,11 @@ class Engine:
     def keep(self, adapters: list[Adapter]) -> None:
         """Has these adapters ready. Any other stays only as long as requests bring it."""
         self._turn(partial(self._seat, adapters, []))
+
+    def warm_up(self, use_graphs: bool) -> None:
+        """Compiles and captures now what a request would otherwise wait for."""
+        drafted = self.scheduler.drafter.most_rows()
+        self._turn(partial(warmup.run_every_size, self.runner, use_graphs, drafted))
 
     def step(self, use_graphs: bool) -> None:
         """One step, if any request is unfinished. `use_graphs` comes from `may_replay`."""
@@ -102,7 +108,8 @@ class Engine:
         self._in_flight.clear()
         self._live = {r: None for r in self._live if r.finish_reason is None}
         self.scheduler.restart(list(self._live))
-        self._ops.mark().synchronize()
+        with punctual():
+            self._ops.wait(self._ops.mark())
 
     def _add(self, requests: list[Request]) -> None:
         if wanted := dict.fromkeys(r.adapter for r in requests if r.adapter and not self._closed):
@@ -140,6 +147,7 @@ class Engine:
             self.runner.seat(seats)
         self._kept, self._leaving = kept, [adapter for adapter in needed if adapter not in kept]
 
+    @punctual()
     def _step(self, use_graphs: bool) -> None:
         if self._in_flight and self.scheduler.would_draft():  # a draft follows the newest token
             self._retire(*self._in_flight.popleft())
@@ -152,8 +160,9 @@ class Engine:
         while plan.drafts and self._in_flight:  # the next plan depends on how many guesses hold
             self._retire(*self._in_flight.popleft())
 
+    @punctual()
     def _retire(self, start: Mark, step: Step) -> None:
-        step.end.synchronize()
+        self._ops.wait(step.end)
         self._lockstep.retired(step)
         results, tokens = step.results, step.results[:, 0].tolist()
         row = delivered = prompt_tokens = 0
@@ -176,10 +185,9 @@ class Engine:
 
         tally, seconds = self.tally, start.elapsed_time(step.end) / 1000
         if step.capture:
-            tally.seconds["warmup"] += (
-                warmup := step.capture[0].elapsed_time(step.capture[1]) / 1000
-            )
-            seconds -= warmup
+            capturing = step.capture[0].elapsed_time(step.capture[1]) / 1000
+            tally.seconds["warmup"] += capturing
+            seconds -= capturing
         tally.seconds[step.phase] += seconds
         tally.tokens[step.phase] += prompt_tokens if step.phase == "prefill" else delivered
         tally.moved[step.phase] += step.traffic[0]

@@ -60,6 +60,7 @@ class Runner:
         sequences = max(len(state.table), self._max_rows)
         self._batch = ops.zeros((Batch.capacity(sequences, ops.step_tokens),), torch.int32)
         self.seats: list[Adapter | None] = list(seats)  # the adapters that the model holds
+        self.padding = Feed(state.padding_slot, 0, 1, 1)
         self._graphs: dict[int, Graph] = {}
         self._stagings = cycle(
             [
@@ -75,6 +76,8 @@ class Runner:
 
     def launch(self, plan: Plan, use_graphs: bool) -> Step:
         """Queues a step. Nothing here waits for the device, but a capture or a sparse MLP."""
+        if self.ops.failure:
+            raise self.ops.failure
         if not self.model._low_ranks:  # the last change of adapters failed
             self.seat(self.seats)
         ops, staging = self.ops, next(self._stagings)
@@ -86,30 +89,27 @@ class Runner:
         decoding = all(f.stop - f.start == 1 == f.outputs for f in feeds)
         replaying = decoding and use_graphs and ops.can_capture
         if replaying:
-            max_batch = self.state.padding_slot
-            most = max_batch if len(feeds) <= max_batch else self._max_rows
-            padding = min(ops.bucket(len(feeds)), most) - len(feeds)
-            feeds += [Feed(self.state.padding_slot, 0, 1, 1)] * padding
+            feeds += [self.padding] * (self.graph_size(len(feeds)) - len(feeds))
         self._upload(plan, feeds, staging)
-
-        capture = None
-        if not replaying:
-            self.model._forward(Batch.over(self._batch, self.state, feeds), self.cache)
-        else:
-            if len(feeds) not in self._graphs:
-                start, batch = ops.mark(), Batch.over(self._batch, self.state, feeds)
-                self._graphs[len(feeds)] = ops.capture(
-                    partial(self.model._forward, batch, self.cache)
-                )
-                capture = start, ops.mark()
-            self._graphs[len(feeds)].replay()
-
+        capture = self._run(feeds, replaying)
         staging.results[:size].copy_(self._results[:size], non_blocking=True)
         results = staging.results.numpy()[:size].reshape(-1, RESULT_WIDTH)
         phase = "graph" if replaying else "eager" if decoding else "prefill"
         offload = self.model._weights.offload
         traffic = offload.traffic() if offload else (0, 0)
         return Step(plan, phase, results, ops.mark(), capture, traffic)
+
+    def graph_size(self, rows: int) -> int:
+        max_batch = self.state.padding_slot
+        return min(self.ops.bucket(rows), max_batch if rows <= max_batch else self._max_rows)
+
+    def rehearse(self, feeds: list[Feed], replaying: bool) -> None:
+        """Runs a step of the padding slot to its end, while no other is in flight."""
+        self._upload(Plan(0, 0), feeds, next(self._stagings))
+        self._run(feeds, replaying)
+        self.ops.wait(self.ops.mark())
+        if offload := self.model._weights.offload:
+            offload.traffic()  # or the next call would count this step's
 
     def seat(self, seats: list[Adapter | None]) -> None:
         """Replaces the adapters, while no step is in flight. Graphs hold their addresses.
@@ -128,6 +128,20 @@ class Runner:
         adding = any(adapter and adapter not in self.seats for adapter in seats)
         low_ranks = self.ops.ranks.together(place) if adding else place()
         self.model._low_ranks, self.seats = low_ranks, seats
+
+    def _run(self, feeds: list[Feed], replaying: bool) -> tuple[Mark, Mark] | None:
+        """Returns the start and the end of a capture, if it took one."""
+        capture = None
+        if not replaying:
+            self.model._forward(Batch.over(self._batch, self.state, feeds), self.cache)
+            return None
+        if len(feeds) not in self._graphs:
+            start, batch = self.ops.mark(), Batch.over(self._batch, self.state, feeds)
+            forward = partial(self.model._forward, batch, self.cache)
+            self._graphs[len(feeds)] = self.ops.capture(forward)
+            capture = start, self.ops.mark()
+        self._graphs[len(feeds)].replay()
+        return capture
 
     def _upload(self, plan: Plan, feeds: list[Feed], staging: _Staging) -> None:
         encoded = Batch.encode(feeds)

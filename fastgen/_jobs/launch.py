@@ -15,7 +15,7 @@ from fastgen._checkpoint import locate
 from fastgen._jobs import mirror, plan, session
 from fastgen._jobs.job import Job
 from fastgen._jobs.worker import LocalWorker
-from fastgen._options import Options
+from fastgen._options import RANK_TIMEOUT, Options
 from fastgen._ranks import Ranks
 from fastgen.config import GenArgs
 from fastgen.errors import ConfigError, RequestError
@@ -85,6 +85,6 @@ def dry_run(job: Job) -> plan.Plan | None:
 
 def _join(job: Job) -> tuple[Ranks, Path]:
     mp_utils._join(_choose.pick_device(job.engine.get("device"), job.engine.get("backend", "auto")))
-    ranks = Ranks.current()
+    ranks = Ranks.current(job.engine.get("rank_timeout", RANK_TIMEOUT))
     progress = ranks.rank == 0 and (log.isEnabledFor(logging.INFO) or os.isatty(2))
     return ranks, ranks.together(lambda: locate(job.model, progress=progress))

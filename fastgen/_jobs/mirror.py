@@ -2,11 +2,12 @@
 
 import json
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import astuple
 from typing import Any
 
 from fastgen._jobs.job import Report, Task, Worker
-from fastgen._ranks import Ranks
+from fastgen._ranks import Ranks, punctual
 from fastgen.errors import FastGenError, RankError
 
 
@@ -39,6 +40,7 @@ class _Leader:
         self.in_call = False
         return description
 
+    @punctual()
     def step(self, tasks: list[Task]) -> Report:
         self.in_call = True
         if tasks:
@@ -54,12 +56,18 @@ class _Leader:
 
 
 def _follow(ranks: Ranks, worker: Worker) -> Any:
+    unanswered = 0
     while True:
-        verb, value = json.loads(ranks._first_text(None) or '["step", []]')
+        # With no sample under way, the first rank may take its time over its files.
+        with punctual() if unanswered else nullcontext():
+            verb, value = json.loads(ranks._first_text(None) or '["step", []]')
         if verb == "start":
             worker.start()
         elif verb == "step":
-            worker.step([Task(*fields) for fields in value])
+            tasks = [Task(*fields) for fields in value]
+            with punctual():
+                report = worker.step(tasks)
+            unanswered += sum(len(task.samples) for task in tasks) - len(report.results)
         elif verb == "failed":
             raise RankError(f"another rank failed: {value}")
         else:

@@ -77,7 +77,7 @@ class OnHost:
 
     def needed(self, activations: Tensor) -> NDArray[np.bool_]:
         self._needed.copy_(activations.any(dim=0), non_blocking=True)
-        self._ops.mark().synchronize()
+        self._ops.wait(self._ops.mark())
         return self._needed.numpy()
 
     def fetch(self, layer: int, neurons: Indices, rows: Indices) -> None:

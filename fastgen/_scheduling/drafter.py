@@ -41,6 +41,10 @@ class Drafter:
         """The guesses that may join a step in which `rows` requests decode."""
         return self.most if rows == 1 or not self.most else max(0, self.cheap_rows - rows)
 
+    def most_rows(self) -> int:
+        """Of a step that has guesses."""
+        return self.most and max(1 + self.most, self.cheap_rows)
+
     def wanted(self, request: Request, rows: int) -> int:
         """How many tokens are worth guessing after those that the host has seen."""
         if request.scoring:

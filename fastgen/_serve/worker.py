@@ -28,6 +28,8 @@ class Worker:
     def __init__(self, gen: "FastGen") -> None:
         self._engine, self._maker = gen._engine, gen._maker
         self._graphs = may_replay(gen._ranks)
+        self._engine.warm_up(self._graphs)
+        gen._ranks.gather_ints(0)  # from here on, no rank may keep the others waiting
         self._jobs: dict[int, dict[int, _Open]] = {}
         self._requests: dict[int, list[Request]] = {}
         self._generated = 0

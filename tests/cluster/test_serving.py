@@ -1,3 +1,5 @@
+from contextlib import suppress
+
 import pytest
 
 from fastgen import GenArgs
@@ -12,7 +14,8 @@ def test_ranks_need_a_cluster(capsys):
 
 
 @pytest.mark.slow
-def test_two_ranks_answer_openais_client_until_one_dies(address, folder):
+@pytest.mark.parametrize(("fate", "told"), [("kill", "died"), ("suspend", "answer in time")])
+def test_two_ranks_answer_openais_client_until_one_is_lost(address, folder, fate, told):
     import psutil
 
     from tests.ranks import launch
@@ -21,7 +24,7 @@ def test_two_ranks_answer_openais_client_until_one_dies(address, folder):
 
     with build(folder) as gen:
         (expected,) = gen.chat([[user("hi")]], GenArgs(20, temperature=0))
-    flags = ("--ray", address, "--ranks=2", "--served-model-name=tiny")
+    flags = ("--ray", address, "--ranks=2", "--served-model-name=tiny", "--rank-timeout=8")
     with running(folder, *flags) as (process, server), server.openai() as client:
         request = {"model": "tiny", "messages": [user("hi")], "max_tokens": 20, "temperature": 0}
         assert client.chat.completions.create(**request).choices[0].message.content == expected.text
@@ -32,7 +35,9 @@ def test_two_ranks_answer_openais_client_until_one_dies(address, folder):
         commands = ask(psutil.Process().children(recursive=True), psutil.Process.cmdline)
         ranks = [child for child, words in commands if " ".join(words).startswith("ray::Rank")]
         assert len(ranks) == 2
-        ranks[1].kill()
+        getattr(ranks[1], fate)()
         done = launch.finish(process)
-    assert done.returncode == 2 and "died" in done.stderr and "Traceback" not in done.stderr
+        with suppress(psutil.NoSuchProcess):
+            ranks[1].kill()
+    assert done.returncode == 2 and told in done.stderr and "Traceback" not in done.stderr
     until(lambda: not alive(ranks[0]))

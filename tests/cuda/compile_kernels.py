@@ -4,6 +4,7 @@ python -m tests.cuda.compile_kernels sm_90 llama-3-8b codellama-34b:4:float16
 
 A model is name:ranks:dtype:head_dim, and then any +features of `hollow_model`. With --xformers,
 only that attention's kernels are compiled, and with --only=a,b only kernels a and b.
+--every-tile decodes a batch for each height of a product's tile.
 """
 
 import json
@@ -38,6 +39,24 @@ class Driver:
         return self.target
 
 
+def product_loops(code):
+    """The instructions of each innermost loop that multiplies on the tensor cores."""
+    loops = []
+    for branch in re.finditer(r"BRA.*`\((\.L_x_\d+)\)", code):
+        start = code.find(branch[1] + ":")
+        inner = any(start <= other for other, _ in loops)
+        if start < branch.start() and "MMA" in code[start : branch.start()] and not inner:
+            body = re.findall(r"/\*[0-9a-f]{4,}\*/\s+(.*?) ?;", code[start : branch.end() + 2])
+            loops.append((start, body))
+    return [body for _, body in loops]
+
+
+def loads_left_in_flight(loop):
+    """The fewest groups of asynchronous copies that any wait in the loop leaves unfinished."""
+    waits = (re.fullmatch(r"DEPBAR.LE SB0, (\w+)", instruction) for instruction in loop)
+    return min((int(wait[1], 16) for wait in waits if wait), default=0)
+
+
 def facts(compiled):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         Path(file.name).write_bytes(compiled.asm["cubin"])
@@ -53,6 +72,9 @@ def facts(compiled):
         "wide_loads": sum(".128" in load for load in loads),
         "narrow_loads": sum(".U16" in load for load in loads),
         "atomics": len(re.findall(r"\b(?:ATOM[GS]?|REDG?)\b", code)),
+        "threads": 32 * compiled.metadata.num_warps,
+        "loop_sizes": [len(loop) for loop in product_loops(code)],
+        "in_flight": [loads_left_in_flight(loop) for loop in product_loops(code)],
         "tensor_cores": sorted(set(re.findall(r"\bHG?MMA\b", code))),
     }
 
@@ -63,6 +85,8 @@ def main(card, *models):
     if "--xformers" in models:
         models, attention = [model for model in models if model != "--xformers"], "xformers"
         steps = {f"decode {n}": [Feed(0, 99, 100, 1)] * n for n in (1, 2, 3, 200, 201, 256)}
+    if "--every-tile" in models:
+        steps = {f"decode {n}": [Feed(0, 99, 100, 1)] * n for n in (1, 32, 64, 256)}
     only = [name for m in models if m.startswith("--only=") for name in m[7:].split(",")]
     for model in (model for model in models if not model.startswith("--")):
         shape, *features = model.split("+")
@@ -87,7 +111,9 @@ def main(card, *models):
                     return
                 compiled = launch(*args, **kwargs, warmup=True)
                 if compiled.hash not in found:
-                    found[compiled.hash] = place | facts(compiled)
+                    given = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
+                    constants = {name: value for name, value in given.items() if name.isupper()}
+                    found[compiled.hash] = place | facts(compiled) | constants
 
             with launches(compile_only):
                 run(feeds)

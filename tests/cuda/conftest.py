@@ -1,8 +1,9 @@
 import pytest
 import torch
 import transformers
+from torch.utils._python_dispatch import _disable_current_modes
 
-from fastgen import FastGen, GenArgs
+from fastgen import FastGen, GenArgs, _assemble, _choose
 from fastgen._engine.runner import Runner
 from tests import tiny
 from tests.cuda.standins import StandInDevice
@@ -21,7 +22,7 @@ ARGS = [
 def _triton(monkeypatch, tmp_path_factory):
     use_triton()
     verdicts = tmp_path_factory.getbasetemp() / "verdicts"
-    monkeypatch.setattr("fastgen._backends.cuda.choice.folder", lambda: verdicts)
+    monkeypatch.setattr("fastgen._backends.cuda.verdicts.folder", lambda: verdicts)
 
 
 @pytest.fixture(scope="session")
@@ -70,6 +71,26 @@ def stand_in(folder, monkeypatch):
     yield make
     for gen in made:
         gen.close()
+
+
+@pytest.fixture
+def stand_in_from_the_start(monkeypatch):
+    """Each generator gets its stand-in before it loads, so its start-up runs as on a card."""
+    pick, devices = _choose.pick_backend, []
+
+    def picked(*args, **kwargs):
+        ops = pick(*args, **kwargs)
+        devices.append(StandInDevice(ops, monkeypatch, False))
+        ops.compiles, ops.can_capture = True, "graph" not in ops.failed
+        return ops
+
+    def load(*args, load=_assemble.load_weights):
+        with _disable_current_modes(), torch._C.DisableTorchFunction():  # this is the host's work
+            return load(*args)
+
+    monkeypatch.setattr(_choose, "pick_backend", picked)
+    monkeypatch.setattr(_assemble, "load_weights", load)
+    return devices
 
 
 def build(folder, **settings):

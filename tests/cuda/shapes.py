@@ -45,11 +45,12 @@ def hollow_model(
 ):  # fmt: skip
     """A function that runs a step of these feeds, and the back end that it runs on.
 
-    The features are a scheme, "order", "kv8" for an int8 cache, and "lora".
+    The features are a scheme, "order", "kv8" for an int8 cache, "lora" and "deterministic".
     """
     args = replace(SHAPES[name], n_layers=layers, **sizes)
     ops = CudaBackend(torch.device("meta"), dtype, NoCollectives(0, ranks), attention)
     ops.device, ops.card = device, CARDS[card]
+    ops.deterministic = "deterministic" in features
     ops._workspace = type(ops._workspace)(device)
     ops._levels = ops.zeros((16,), torch.float32)
     ops.cache_dtype = torch.int8 if "kv8" in features else dtype

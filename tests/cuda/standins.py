@@ -210,6 +210,10 @@ class _Mark:
     def __init__(self, device):
         self.device, self.place = device, device.done + len(device.pending)
 
+    def query(self):
+        self.synchronize()
+        return True
+
     def synchronize(self):
         if self.device.capturing is not None:
             raise HostSync("an event was awaited during a capture")

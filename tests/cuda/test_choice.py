@@ -22,7 +22,7 @@ CUDA = "fastgen._backends.cuda"
 
 @pytest.fixture(autouse=True)
 def no_verdicts(_triton, monkeypatch, tmp_path):
-    monkeypatch.setattr(f"{CUDA}.choice.folder", lambda: tmp_path)
+    monkeypatch.setattr(f"{CUDA}.verdicts.folder", lambda: tmp_path)
 
 
 @pytest.fixture
@@ -46,7 +46,7 @@ def test_wrong_and_crashing_kernels_are_replaced_with_a_warning(
         "rowwise.add_norm",
         "rowwise.rope_cache",
         "sampling.sample",
-        "attention.prepare",
+        "attention.PagedAttention.prompts",
     ):
         monkeypatch.setattr(f"{CUDA}.{name}", broken)
     for _ in ("checked", "remembered"):
@@ -65,11 +65,11 @@ def test_broken_kernels_for_packed_weights_and_adapters_are_replaced(
 ):
     monkeypatch.setattr(f"{CUDA}.low_rank.apply", lambda out, *_: out.zero_())
     for name in (
-        "quantized.multiply",
+        "matmul.multiply",
         "rowwise.embed",
         "rowwise.rope_cache",
         "sampling.sample",
-        "attention.prepare",
+        "attention.PagedAttention.prompts",
     ):
         monkeypatch.setattr(f"{CUDA}.{name}", broken)
     settings, args = {"quantize": "int4", "kv_dtype": "int8"}, replace(ARGS[0], adapter="a")
@@ -78,13 +78,14 @@ def test_broken_kernels_for_packed_weights_and_adapters_are_replaced(
     with build(folder, **settings) as gen:
         gen.add_adapter("a", adapters["a"])
         assert_same(gen.generate(PROMPTS[:1], args), wanted, 1e-2)
-    for name in ("int4", "int8_embed", "low_rank", "int8 rope_cache", "int8 triton attention"):
+    product = "int4 product of 64 x 32"
+    for name in (product, "int8_embed", "low_rank", "int8 rope_cache", "int8 triton attention"):
         assert caplog.text.count(f" {name} failed its self-check") == 1
 
 
 def test_only_the_kernels_in_use_are_checked(folder, adapters, checked):
     def optional():
-        return sorted(name for name in checked if name in selfcheck.OPTIONAL)
+        return sorted({name for name in checked if name in selfcheck.OPTIONAL})
 
     with build(folder) as gen:
         assert optional() == []
@@ -93,7 +94,7 @@ def test_only_the_kernels_in_use_are_checked(folder, adapters, checked):
         assert optional() == ["low_rank"]
     checked.clear()
     build(folder, quantize="nf4", lora=adapters).close()
-    assert checked == ["nf4"]
+    assert checked == ["nf4"] * 4  # each of a layer's products
     build(folder, quantize="int4").close()
     assert optional() == ["int4", "int8", "int8_embed", "nf4"]
     checked.clear()
@@ -112,10 +113,11 @@ def test_xformers_never_gets_an_int8_cache(folder, checked, caplog):
 
 def test_the_other_attention_takes_over(folder, monkeypatch, caplog):
     monkeypatch.setattr(xformers_attention, "kernel_problem", lambda *_: None)
-    monkeypatch.setattr(xformers_attention.XformersAttention, "__init__", broken)
+    monkeypatch.setattr(xformers_attention, "flash_problem", lambda *_: None)
+    monkeypatch.setattr(xformers_attention.XformersAttention, "prompts", broken)
     with build(folder, attention="auto") as gen:
         assert gen._engine.runner.ops.attention_kind == "triton"
-    assert "xformers attention failed its self-check" in caplog.text
+    assert "hybrid attention failed its self-check" in caplog.text
 
 
 def test_verdicts_are_kept_by_dtype_and_versions(folder, checked, monkeypatch, tmp_path):
@@ -156,15 +158,17 @@ def test_auto_takes_xformers_where_it_can_and_says_why(folder, checked, caplog):
         pytest.skip(problem)
     caplog.set_level(logging.INFO, "fastgen")
     build(folder, attention="auto", dtype="float16").close()
-    assert "choosing xformers" in caplog.text and "with xformers attention" in caplog.text
+    assert "with xformers attention for prompts and triton for decoding" in caplog.text
     build(folder, attention="auto").close()
     assert "16-bit values only" in caplog.text and "with triton attention" in caplog.text
     with pytest.raises(ConfigError, match="16-bit values only: pass --attention triton"):
         build(folder, attention="xformers")
 
 
-def test_xformers_is_passed_over_on_a_newer_triton(monkeypatch):
+def test_only_xformers_decoding_is_passed_over_on_a_newer_triton(monkeypatch):
+    problem = xformers_attention.import_problem()
     monkeypatch.setattr("triton.__version__", "3.10.0")
+    assert xformers_attention.flash_problem(80, torch.float16, (9, 0)) == problem
     assert "Triton 3.8 or older" in xformers_attention.kernel_problem(128, torch.float16, (9, 0))
 
 
@@ -189,11 +193,38 @@ def test_without_triton_a_gpu_gets_the_slow_path(monkeypatch, caplog):
     assert "slow path" in caplog.text
 
 
-def test_xformers_is_passed_over_for_a_batch_beyond_its_grid():
-    assert _choose._attention_for_batch(Options(max_batch=2047), 32) == "auto"
-    assert _choose._attention_for_batch(Options(max_batch=2048), 32) == "triton"
-    with pytest.raises(ConfigError, match="at most 2047 sequences"):
-        _choose._attention_for_batch(Options(max_batch=2048, attention="xformers"), 32)
+def test_xformers_decodes_no_batch_beyond_its_grid(checked):
+    from fastgen._backends.cuda.choice import choose
+    from fastgen._backends.cuda.verdicts import Verdicts
+
+    def kind(**options):
+        verdicts = Verdicts(DEVICE, torch.float16, selfcheck.Shape(heads=32, kv_heads=32))
+        return choose(verdicts, Ranks(), Options(**options)).attention_kind
+
+    if problem := xformers_attention.kernel_problem(128, torch.float16, (9, 0)):
+        pytest.skip(problem)
+    assert kind(max_batch=2047, attention="xformers") == "xformers"
+    assert kind(max_batch=2048) == "hybrid"
+    with pytest.raises(ConfigError, match="--max-batch of at most 2047: pass --attention triton"):
+        kind(max_batch=2048, attention="xformers")
+
+
+@pytest.mark.parametrize(
+    ("settings", "free_pages", "size"),
+    [
+        ({}, 100, 256),
+        ({}, 7000, 512),  # about what an H100 has beside Llama 3 8B
+        ({}, 10**6, 1024),
+        ({"max_seq_len": 64}, 800, 768),
+        ({"kv_cache_tokens": 300_000}, 10**6, 384),
+    ],
+)
+def test_the_default_batch_is_sized_from_memory(settings, free_pages, size):
+    from fastgen._backends.cuda.ops import CudaBackend
+
+    ops, context = CudaBackend(DEVICE, torch.float16, Ranks()), settings.get("max_seq_len", 8192)
+    ops.free_memory = lambda: free_pages << 23
+    assert _assemble._default_max_batch(ops, Options(**settings), 1 << 23, context) == size
 
 
 def test_a_card_without_bfloat16_gets_float16(monkeypatch):

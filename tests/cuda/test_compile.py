@@ -14,7 +14,8 @@ from tests.cuda.shapes import CARDS
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 MODELS = ["llama-2-7b:1:float16", "codellama-34b:4", "llama-3-8b"]
-KERNELS = {"_embed", "_add_norm", "_rope_cache", "_attend", "_join", "_swiglu", "_sample"}
+ATTENTION = {"_decode", "_prompt"}
+KERNELS = ATTENTION | {"_embed", "_add_norm", "_rope_cache", "_plan", "_join", "_swiglu", "_sample"}
 
 
 def compiled(release, card, models, names=KERNELS):
@@ -39,17 +40,43 @@ def compiled(release, card, models, names=KERNELS):
 def test_real_models(release, card):
     for kernel in compiled(release, card, MODELS):
         assert kernel["spills"] == 0, kernel
-        assert kernel["wide_loads"] > 0 and kernel["narrow_loads"] == 0, kernel
-        if kernel["kernel"] == "_attend":
-            assert kernel["tensor_cores"], kernel
-        if (card, kernel["kernel"], kernel["step"]) == ("sm_90", "_attend", "prompts"):
+        assert kernel["narrow_loads"] == 0, kernel
+        assert kernel["wide_loads"] > 0 or kernel["kernel"] == "_plan", kernel
+        if kernel["kernel"] in ATTENTION:
+            assert kernel["tensor_cores"] and min(kernel["in_flight"]) > 0, kernel
+        if (card, kernel["kernel"]) == ("sm_90", "_prompt"):
             assert kernel["tensor_cores"] == ["HGMMA"], kernel
+
+
+@pytest.mark.parametrize("release", ["oldest", "newest"])
+def test_int4_takes_at_most_four_instructions_a_weight(release):
+    models = ["llama-3-8b+int4", "--every-tile", "--only=_multiply"]
+    kernels = compiled(release, "sm_90", models, {"_multiply"})
+    int4 = [kernel for kernel in kernels if kernel["SCHEME"] == "int4"]
+    assert {kernel["TOKENS"] for kernel in int4} == {16, 32, 64, 128}
+    for kernel in int4:
+        (instructions,) = kernel["loop_sizes"]  # all of them: loads, products and counting too
+        assert instructions <= 4 * kernel["HEIGHT"] * kernel["STEP"] / kernel["threads"], kernel
+    for kernel in kernels:
+        assert kernel["spills"] == 0 and kernel["in_flight"][0] > 0, kernel
+
+
+@pytest.mark.parametrize(
+    ("release", "card"), [("oldest", "sm_80"), ("oldest", "sm_90"), ("newest", "sm_90")]
+)
+def test_deterministic_kernels_keep_to_one_instruction(release, card):
+    names = ATTENTION | {"_multiply", "_add_parts", "_join"}
+    models = ["llama-3-8b+deterministic", "llama-3-8b:2:float16+deterministic+int4+kv8"]
+    for kernel in compiled(release, card, [*models, "--only=" + ",".join(names)], names):
+        assert kernel["spills"] == 0 and kernel["atomics"] == 0, kernel
+        if kernel["kernel"] in (*ATTENTION, "_multiply"):
+            assert kernel["tensor_cores"] == ["HGMMA" if card == "sm_90" else "HMMA"], kernel
 
 
 @pytest.mark.parametrize("release", ["oldest", "newest"])
 @pytest.mark.parametrize("card", ["sm_80", "sm_90"])
 def test_packed_weights_the_int8_cache_and_adapters(release, card):
-    products = {"_multiply", "_shrink", "_expand", "_attend"}
+    products = ATTENTION | {"_multiply", "_shrink", "_expand"}
     names = products | {"_embed", "_rope_cache", "_widen", "_add_parts", "_reorder"}
     models = ["llama-3-8b+int4+order+kv8+lora", "llama-2-7b:1:float16+nf4"]
     for kernel in compiled(release, card, [*models, "--only=" + ",".join(names)], names):
@@ -62,7 +89,7 @@ def test_packed_weights_the_int8_cache_and_adapters(release, card):
     ("card", "dtype"), [("sm_75", "float16"), ("sm_86", "bfloat16"), ("sm_86", "float32")]
 )
 def test_packed_weights_and_adapters_fit_small_cards(card, dtype):
-    names = {"_multiply", "_shrink", "_expand", "_attend"}
+    names = ATTENTION | {"_multiply", "_shrink", "_expand"}
     model = f"llama-3-8b:1:{dtype}+int4+kv8+lora"
     assert compiled("oldest", card, [model, "--only=" + ",".join(names)], names)
 

@@ -52,13 +52,15 @@ def test_a_stop_token_ends_a_request_whose_next_step_is_already_queued(folder, e
         assert gen._engine.scheduler.pool.all_back()
 
 
-@pytest.mark.parametrize("attention", ["triton", pytest.param("xformers", marks=needs_xformers)])
+@pytest.mark.parametrize(
+    "attention", ["triton", *(pytest.param(a, marks=needs_xformers) for a in ("auto", "xformers"))]
+)
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float16", 0.03), ("bfloat16", 0.2)])
 def test_16_bit_logprobs_are_near_those_of_float32(folder, attention, dtype, tolerance):
     if attention == "xformers" and dtype == "bfloat16" and DEVICE.type == "cpu":
         pytest.skip("xformers' kernel multiplies in bfloat16, which the interpreter gets wrong")
     with build(folder, dtype=dtype, attention=attention) as gen:
-        assert f"{attention} attention" in gen._engine.runner.ops.describe()
+        assert gen._engine.runner.ops.attention_kind == attention.replace("auto", "hybrid")
         found = gen.generate(PROMPTS[:2], ARGS[0])
     with FastGen.build(folder, device="cpu", backend="reference") as exact:
         scores = exact.score(PROMPTS[:2], [c.token_ids for c in found])
@@ -78,11 +80,12 @@ def test_the_reference_back_end_runs_xformers_masks(folder, expected):
         assert_same(found, plain.generate(long, ARGS[1]))
 
 
-@pytest.mark.slow
+@slow_if_interpreted
 @pytest.mark.timeout(1800)
-def test_the_golden_text_through_the_command(data):
+@pytest.mark.parametrize("more", ["", pytest.param(" --deterministic", marks=needs_gpu)])
+def test_the_golden_text_through_the_command(data, more):
     flags = f"--backend cuda --device {DEVICE} --attention triton --dtype float32 --temperature 0"
-    flags += " --max-tokens 200 --max-seq-len 256 --max-batch 1 --no-instruction-tags --json"
+    flags += " --max-tokens 200 --max-seq-len 256 --max-batch 1 --no-instruction-tags --json" + more
     command = [
         sys.executable,
         "generate.py",
@@ -97,14 +100,15 @@ def test_the_golden_text_through_the_command(data):
 
 @pytest.mark.slow
 @needs_interpreter
-def test_two_ranks_give_the_first_golden_tokens(data, tmp_path):
+@pytest.mark.parametrize("more", ["", " --deterministic"])
+def test_two_ranks_give_the_first_golden_tokens(data, tmp_path, more):
     flags = "--backend cuda --device cpu --dtype float32 --temperature 0 --max-tokens 3"
-    flags += " --max-seq-len 64 --max-batch 1 --no-instruction-tags --json --prompt="
+    flags += " --max-seq-len 64 --max-batch 1 --no-instruction-tags --json --prompt=" + more
     command = [*launch.one_node(2), launch.GENERATE, data / "stories260K/two-shards"]
     environment = os.environ | launch.ENV | {"XDG_CACHE_HOME": str(tmp_path)}
     (done,) = launch.run_together([*command, *flags.split()], env=environment)
     assert done.returncode == 0 and "failed its self-check" not in done.stderr, done.stderr
-    assert "2 ranks, each with the cuda back end" in done.stderr
+    assert f"2 ranks, each with the {'deterministic ' * bool(more)}cuda back end" in done.stderr
     golden = json.loads((data / "stories260K/greedy-200.json").read_text())
     assert json.loads(done.stdout)["token_ids"] == golden[1:4]
 

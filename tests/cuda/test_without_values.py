@@ -66,6 +66,8 @@ def check_all(device):
             assert "_sample" in work_of(feeds, device, ranks=ranks)
         for features in (["int8", "kv8"], ["int4", "order", "lora"], ["nf4"], ["lora"]):
             assert "_sample" in work_of(feeds, device, features=features)
+        for features in (["deterministic"], ["deterministic", "int4", "lora"]):
+            assert "aten.mm.out" not in work_of(feeds, device, ranks=4, features=features)
     for fault in FAULTS:
         with pytest.raises((RuntimeError, AssertionError, NotImplementedError)):
             work_of(STEPS["decode 1"], device, fault)
@@ -88,9 +90,9 @@ def test_on_fake_cuda_steps_pass_and_planted_faults_do_not(tmp_path):
     assert subprocess.run([sys.executable, "-c", script], cwd=ROOT).returncode == 0
 
 
-@pytest.mark.parametrize(("step", "count"), [("decode 1", 10), ("decode 256", 9)])
-def test_a_decode_layer_takes_at_most_ten_launches(step, count):
-    assert len(work_of(STEPS[step], layers=2)) - len(work_of(STEPS[step], layers=1)) == count
+@pytest.mark.parametrize("step", ["decode 1", "decode 256"])
+def test_a_decode_layer_takes_ten_launches(step):
+    assert len(work_of(STEPS[step], layers=2)) - len(work_of(STEPS[step], layers=1)) == 10
 
 
 def test_packed_weights_and_adapters_decode_in_kernels_alone():
@@ -103,3 +105,8 @@ def test_xformers_decodes_without_reading_a_value():
     pytest.importorskip("xformers")
     for step in ("decode 1", "decode 256"):
         assert any("splitK" in name for name in work_of(STEPS[step], attention="xformers"))
+
+
+def test_hybrid_attention_decodes_in_our_kernel_alone():
+    names = work_of(STEPS["decode 256"], attention="hybrid")
+    assert names == work_of(STEPS["decode 256"]) and "_decode" in names

@@ -29,6 +29,9 @@ def flash(q, k, v, q_starts, k_starts, used, max_q, max_k, dropout, scale, causa
     assert (q_starts[0], q_starts[-1], k_starts[-1]) == (0, len(q), len(k))
     assert q_starts.diff().max() <= max_q and used.max() <= max_k
     assert causal and not dropout and rest["block_tables"] is None
+    if max_q == 1:  # it makes a group's heads into queries, and never reads `q_starts`
+        assert len(q) == len(used)
+        q_starts = torch.arange(len(q) + 1)
     outputs = []
     for queries, first, count in zip(
         q.split(q_starts.diff().tolist()), k_starts[:-1], used, strict=True
@@ -43,15 +46,21 @@ def flash(q, k, v, q_starts, k_starts, used, max_q, max_k, dropout, scale, causa
 
 
 @needs_interpreter
+@pytest.mark.parametrize("kind", ["hybrid", "xformers"])
 @pytest.mark.parametrize(("heads", "kv_heads"), [(4, 2), (2, 2), (3, 1)])
-def test_prompts_reach_flash_attention_as_it_demands(monkeypatch, heads, kv_heads):
-    monkeypatch.setattr(xformers_attention.fmha().flash.FwOp, "OPERATOR", flash)
+def test_prompts_reach_flash_attention_as_it_demands(monkeypatch, kind, heads, kv_heads):
+    groups = []
+
+    def noted(*args, **kwargs):
+        groups.append(args[3].diff().tolist())
+        return flash(*args, **kwargs)
+
+    monkeypatch.setattr(xformers_attention.fmha().flash.FwOp, "OPERATOR", noted)
     monkeypatch.setattr(XformersAttention, "_through_mask", XformersAttention._through_kernel)
-    ops = CudaBackend(
-        torch.device("cpu"), torch.float16, Ranks(), "xformers", frozenset({"rope_cache"})
-    )
+    ops = CudaBackend(torch.device("cpu"), torch.float16, Ranks(), kind, frozenset({"rope_cache"}))
     ops.card = replace(ops.card, processors=0)
     assert selfcheck.check(ops, "attention", selfcheck.Shape(32, heads, kv_heads, 16)) is None
+    assert groups == [[70, 5], [7, 3], [3], [1, 1]]  # the last has only feeds of one token
 
 
 @pytest.mark.slow

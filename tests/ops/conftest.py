@@ -17,7 +17,14 @@ NATIVE = [
     pytest.param("qemu-neon", marks=pytest.mark.slow),
 ]
 KINDS = [*NATIVE, "cuda-triton"]
-ATTENTIONS = [*KINDS, "cuda-triton-split", "cuda-xformers", "masked-xformers"]
+ATTENTIONS = [
+    *KINDS,
+    "cuda-triton-deterministic",
+    "cuda-triton-split",
+    "cuda-hybrid",
+    "cuda-xformers",
+    "masked-xformers",
+]
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
 
@@ -36,7 +43,9 @@ def backend():
     made = []
 
     def make(kind, dtype=torch.float32, threads=3):
-        if "xformers" in kind and (problem := xformers_attention.import_problem()):
+        if ("xformers" in kind or "hybrid" in kind) and (
+            problem := xformers_attention.import_problem()
+        ):
             pytest.skip(problem)
         if kind.startswith("cpu-"):
             ops = CpuBackend(dtype, Ranks(), library.Pool(kind[4:], threads))
@@ -48,9 +57,13 @@ def backend():
             use_triton()
             from fastgen._backends.cuda.ops import CudaBackend
 
-            ops = CudaBackend(DEVICE, dtype, Ranks(), kind.split("-")[1])
+            ops = CudaBackend(
+                DEVICE, dtype, Ranks(), kind.split("-")[1], deterministic="deterministic" in kind
+            )
             if kind == "cuda-triton":
-                ops.card = dataclasses.replace(ops.card, processors=0)  # never splits the keys
+                ops.card = dataclasses.replace(
+                    ops.card, processors=0
+                )  # prompts and products are whole
             elif DEVICE.type == "cpu":
                 ops.card = dataclasses.replace(ops.card, processors=12)
         made.append(ops)

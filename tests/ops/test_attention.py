@@ -42,7 +42,10 @@ def test_prompts_decoding_and_mixed_steps(
             pytest.skip(problem)
         if DEVICE.type == "cpu":
             monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (9, 0))
-    monkeypatch.setattr(xformers_attention, "GATHERED_TOKENS", 640)  # two groups in the mixed step
+    problem = kind == "cuda-hybrid" and xformers_attention.flash_problem(head_dim, dtype, (9, 0))
+    if problem:
+        pytest.skip(problem)
+    ops.step_tokens = 320  # xformers then gathers two groups in the mixed step
     wanted = run(reference(), heads, kv_heads, head_dim)
     for found, expected in zip(run(ops, heads, kv_heads, head_dim), wanted, strict=True):
         assert_close(found, expected, ops.cache_dtype)
@@ -76,6 +79,28 @@ def test_a_short_chunk_after_a_long_prefix(backend, kind):
         layer = Layer(ops, 2, 1, 16, [2200, 9])
         layer.fill(0, 2150)
         return layer.step([Feed(0, 2150, 2200, 1), Feed(1, 0, 9, 1)])
+
+    assert_close(run(backend(kind, torch.float16)), run(reference()), torch.float16)
+
+
+@pytest.mark.parametrize("kind", ["cuda-hybrid", "masked-xformers"])
+def test_a_gathered_group_of_single_tokens(backend, kind):
+    def run(ops):
+        layer, ops.step_tokens = Layer(ops, 4, 2, 16, [600, 70, 9]), 500
+        for slot, length in enumerate([590, 69, 8]):
+            layer.fill(slot, length)
+        return layer.step([Feed(0, 590, 600, 1), Feed(1, 69, 70, 1), Feed(2, 8, 9, 1)])
+
+    assert_close(run(backend(kind, torch.float16)), run(reference()), torch.float16)
+
+
+@pytest.mark.parametrize("kind", [*KINDS, "cuda-triton-deterministic"])
+def test_decoding_past_the_parts_of_equal_length(backend, kind):
+    def run(ops):
+        layer = Layer(ops, 2, 1, 16, [4700, 9, 257])
+        for slot, length in enumerate([4699, 8, 256]):
+            layer.fill(slot, length)
+        return layer.step([Feed(1, 8, 9, 1), Feed(0, 4699, 4700, 1), Feed(2, 256, 257, 1)])
 
     assert_close(run(backend(kind, torch.float16)), run(reference()), torch.float16)
 

@@ -1,39 +1,39 @@
 """Ranks that wait, die or cannot start."""
 
 import shutil
+import signal
 import sys
+import threading
 import time
+from unittest.mock import Mock
 
 import pexpect
 import psutil
 import pytest
+import torch
 
-from fastgen import FastGen, GenArgs
+from fastgen import FastGen, GenArgs, RankError, mp_utils
+from fastgen._backends.reference import ReferenceBackend
+from fastgen._ranks import Ranks, punctual
 from tests import tiny
 from tests.cli import letters
 from tests.ranks import launch
 from tests.ranks.launch import GENERATE
+from tests.waiting import until
 
 SHORT = ["--temperature=0", "--max-tokens=12"]
 ENDLESS = ["--temperature=0", "--max-tokens=900000", "--max-seq-len=1000000", "--max-batch=1"]
 LOST = "fastgen: lost contact with another rank"
-# While it waits for input, gloo's time-out is shorter than the test's pause.
-IMPATIENT = """
-import datetime, functools, sys
-from unittest import mock
-import torch.distributed as dist
-from fastgen import _ranks
-from fastgen._cli.main import main
+LATE = "fastgen: another rank did not answer in time"
+DAWDLING = """
+import sys, time
+from fastgen import FastGen, GenArgs, mp_utils
 
-def read_on_first(self, read, real=_ranks.Ranks.read_on_first):
-    dist.barrier()
-    group = dist.new_group(timeout=datetime.timedelta(seconds=4))
-    with mock.patch.object(dist, "irecv", functools.partial(dist.irecv, group=group)):
-        with mock.patch.object(dist, "isend", functools.partial(dist.isend, group=group)):
-            return real(self, read)
-
-_ranks.HEARTBEAT_SECONDS, _ranks.Ranks.read_on_first = 0.1, read_on_first
-sys.exit(main(sys.argv[1:]))
+with FastGen.build(sys.argv[1], GenArgs(3, seed=0), "cpu", rank_timeout=3) as gen:
+    pieces = gen.stream("a")
+    next(pieces)
+    time.sleep(4 * mp_utils.get_rank())
+    assert list(pieces)[-1].finish_reason
 """
 
 
@@ -48,11 +48,11 @@ def answer(folder):
         return gen.chat([[letters.user("héllo")]])[0].text
 
 
-def test_a_long_pause_then_a_line_then_the_end_of_input(folder, answer, tmp_path):
-    (script := tmp_path / "impatient.py").write_text(IMPATIENT)
-    with launch.started([*launch.one_node(2), script, "generate", folder, "-i", *SHORT]) as job:
+def test_a_pause_past_the_time_out_then_a_line_then_the_end_of_input(folder, answer):
+    command = [*launch.one_node(2), GENERATE, folder, "-i", *SHORT, "--rank-timeout=5"]
+    with launch.started(command) as job:
         launch.read_until(job, "enter prompt: ")
-        time.sleep(6)
+        time.sleep(7)
         done = launch.finish(job, "héllo\n")
     assert done.returncode == 0, done.stderr
     assert done.stdout.startswith(f"{answer}\n---------------\n")
@@ -100,6 +100,38 @@ def test_a_rank_dies_while_another_waits_on_shared_memory(folder):
         assert first.wait(60) == 2
         log = first.stderr.read()
     assert "over shared memory" in log and log.count(LOST) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("on_host", "victim"), [(1, 1), (2, 1), (1, 0)])
+def test_a_frozen_rank_ends_a_job(folder, tmp_path, on_host, victim):
+    (tmp_path / "in.jsonl").write_text('{"prompt": "a", "max_tokens": 1}\n{"prompt": "b"}\n')
+    job = ["-m", "fastgen", "batch", folder, tmp_path / "in.jsonl", "-o", tmp_path / "out.jsonl"]
+    commands = [[*s, *job, *ENDLESS, "--rank-timeout=4"] for s in launch.bare_nodes(on_host)]
+    with launch.started(commands[0]) as first, launch.started(commands[1]) as second:
+        until(lambda: (out := tmp_path / "out.jsonl").exists() and out.read_text())
+        (first, second)[victim].send_signal(signal.SIGSTOP)
+        done = launch.finish((second, first)[victim])
+    assert done.returncode == 2 and done.stderr.count(LATE) == 1, done.stderr
+
+
+def test_a_program_may_keep_a_rank_waiting_between_calls(folder, tmp_path):
+    (script := tmp_path / "slow.py").write_text(DAWDLING)
+    for rank in launch.run_together(*([*s, script, folder] for s in launch.bare_nodes())):
+        assert rank.returncode == 0, rank.stderr
+
+
+def test_a_wait_for_the_gpu_has_the_deadline(monkeypatch):
+    """An event behind a graph's collective never passes. After that, nothing waits at all."""
+    monkeypatch.setattr(mp_utils, "_abandoned", threading.Event())
+    ops = ReferenceBackend(torch.device("cpu"), torch.float32, Ranks(0, 2, timeout=0.05))
+    stuck = Mock(query=lambda: False)
+    with pytest.raises(RankError, match="--rank-timeout"), punctual():
+        ops.wait(stuck)
+    assert not stuck.synchronize.called
+    for wait in (lambda: ops.wait(stuck), lambda: ops.ranks.gather_ints(0)):
+        with pytest.raises(RankError, match="did not answer in time"):
+            wait()
 
 
 def test_a_damaged_shard_on_one_node_ends_every_rank_with_one_line(tmp_path):

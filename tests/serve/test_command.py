@@ -135,6 +135,24 @@ def test_what_befalls_the_second_rank_ends_the_first(folder, fate):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("state", "on_host"), [("idle", 1), ("busy", 1), ("busy", 2)])
+def test_a_frozen_rank_fails_the_clients_and_health(folder, state, on_host):
+    flags = [*ZMQ, "--max-batch=4", "--rank-timeout=4"]
+    first, second = (command(folder, *flags, start=s) for s in launch.bare_nodes(on_host))
+    with launch.started(first) as leader, launch.started(second) as follower:
+        server, freeze = address_of(leader), lambda: follower.send_signal(signal.SIGSTOP)
+        assert server.ask(PATH, prompt="a")["choices"]
+        if state == "busy":
+            assert "engine has failed" in stream_through(server, freeze, **ENDLESS)[-200:]
+        else:
+            freeze()
+            assert server.post(PATH, prompt="a").status_code == 503
+        assert server.http.get("/health").status_code == 503
+        done = launch.finish(leader)
+    assert done.returncode == 2 and "did not answer in time" in done.stderr.splitlines()[-1]
+
+
+@pytest.mark.slow
 def test_our_client_notices_a_server_that_is_killed(folder):
     with running(folder, *ZMQ, "--max-batch=1") as (process, server), server.send(**ENDLESS):
         until(lambda: server.metric("sequences_running"))

@@ -30,6 +30,7 @@ class Exchange:
         memory = torch.frombuffer(mmap.mmap(self._file.fileno(), 0), dtype=torch.uint8)
         slots = memory[ranks.size * COUNTER_BYTES :]
         self._shared = (memory, slots, SLOT_SIZE, ranks.rank, ranks.size, self._file.fileno())
+        self._timeout = float(ranks.timeout)
 
     def launches(self, last_op: str, out: Tensor, x: Tensor) -> Iterator[Launch]:
         """Sends `x` [rows, width], and has `sum_parts` or `join_parts` fill `out`."""
@@ -37,7 +38,7 @@ class Exchange:
         for first in range(0, len(x), step):
             piece = x[first : first + step]
             for op, rows in (("post", piece), ("meet", piece), (last_op, out[first:])):
-                yield op, (*self._shared, rows, *piece.shape)
+                yield op, (*self._shared, rows, *piece.shape, self._timeout)
 
     def close(self) -> None:
         self._file.close()

@@ -16,14 +16,14 @@ from torch import Tensor
 
 from fastgen import _host
 from fastgen._backends.cpu import compiler
-from fastgen._ranks import LOST_CONTACT
+from fastgen._ranks import LOST_CONTACT, give_up
 from fastgen.errors import ConfigError, RankError
 
 log = logging.getLogger("fastgen")
 # An op's name, and the fields of its struct in csrc/.
 Launch = tuple[str, tuple[Tensor | int | float, ...]]
 LAUNCH_BYTES = 24 * 8
-LOST_RANK, BAD_READ = 2, 3  # `Failure` in team.h
+LOST_RANK, BAD_READ, LATE_RANK = 2, 3, 4  # `Failure` in team.h
 _unsaved: dict[str, ctypes.CDLL] = {}  # builds that no cache could take
 
 
@@ -124,6 +124,8 @@ class Pool:
         failure = self._library.fg_pool_run(self._handle, encoded, len(encoded) // LAUNCH_BYTES)
         if failure == LOST_RANK:
             raise RankError(LOST_CONTACT)
+        if failure == LATE_RANK:
+            raise give_up()
         if failure == BAD_READ:
             raise ConfigError(_host.BAD_READ)
         if failure:

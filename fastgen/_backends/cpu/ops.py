@@ -29,6 +29,7 @@ class CpuBackend(Backend):
     name = "cpu"
     page_size = LANES
     can_capture = True
+    deterministic = True
     copies_neurons = False
 
     def __init__(
@@ -133,7 +134,7 @@ class CpuBackend(Backend):
             self._recording.append(call)
 
     def all_reduce(self, x: Tensor) -> None:
-        self._collective("sum_parts", x, x, partial(_sum_in_rank_order, self.ranks, x))
+        self._collective("sum_parts", x, x, partial(self.ranks.all_reduce, x))
 
     def all_gather(self, out: Tensor, x: Tensor) -> None:
         self._collective("join_parts", out, x, partial(super().all_gather, out, x))
@@ -253,15 +254,6 @@ class CpuBackend(Backend):
                 self._launch(name, *args)
         else:
             self.on_host(over_gloo)
-
-
-def _sum_in_rank_order(ranks: Ranks, x: Tensor) -> None:
-    """gloo's own sum orders its terms by their place in the buffer, so by the batch."""
-    parts = x.new_empty(ranks.size, *x.shape)
-    ranks.all_gather(parts, x)
-    torch.add(parts[0], parts[1], out=x)
-    for part in parts[2:]:
-        x += part
 
 
 def _or_null(tensor: Tensor | None) -> Tensor | int:

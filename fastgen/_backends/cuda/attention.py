@@ -1,12 +1,13 @@
 """Paged causal attention in Triton, for prompts and for decoding.
 
 A row is one query head of one token. The heads that share a KV head are neighbouring rows, so keys
-are read once for the group, and even one token's rows go through the tensor cores. Where there are
-too few programs to fill the card, each takes a part of the keys and a second kernel joins them.
+are read once for the group, and even one token's rows go through the tensor cores. `key_parts.py`
+says how programs share the keys of one row.
 """
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import triton
@@ -14,7 +15,9 @@ import triton.language as tl
 from torch import Tensor
 
 from fastgen._backends.base import Attend
-from fastgen._backends.cuda.card import MAX_SPLITS, Card, Workspace
+from fastgen._backends.cuda import key_parts
+from fastgen._backends.cuda.card import Card, Workspace
+from fastgen._backends.cuda.key_parts import EXTRA, MOST, NO_SCORE, merge, start_of
 from fastgen._backends.cuda.quantized import floats_of
 from fastgen._batch import Batch
 
@@ -27,124 +30,199 @@ class _Tiles:
     stages: int
 
 
-def _tiles(card: Card, row_bytes: int, exact: bool, decoding: bool) -> _Tiles:
-    """The largest tiles that fit shared memory. float32 (`exact`) gets no tensor cores."""
-    if exact or row_bytes > 256:
-        return _Tiles(16, 32 if row_bytes <= 512 else 16, 4, 1)
+def _tiles(
+    card: Card, dtype: torch.dtype, dim: int, int8: bool, decoding: bool, deterministic: bool
+) -> _Tiles:
+    """The largest tiles that fit shared memory. float32 gets no tensor cores."""
+    if dtype == torch.float32 or dim > 128:
+        return _Tiles(16, 32 if dim * dtype.itemsize <= 512 else 16, 4, 1)
     roomy = card.shared_memory >= 160 << 10
     # Looking up the page takes stages of its own, so it takes five to buffer the keys twice.
-    if decoding:  # two programs should fit on a processor, to hide each other's waits
+    # Before Hopper, tensor cores take their operands from registers, where 64 keys would spill.
+    keys, stages = 64 if roomy and card.capability >= (9, 0) else 32, 5 if roomy else 3
+    if deterministic:  # a tile's shape sets the order of a row's sums, so there is only one
+        return _Tiles(64, 16 if keys == 32 else keys >> int8, 4, stages)
+    if decoding:  # a few programs should fit on a processor, to hide each other's waits
         return _Tiles(16, 64, 4, 5 if roomy else 2)
-    if roomy and card.capability >= (9, 0):
-        return _Tiles(128, 64, 8, 3)
-    # Older tensor cores take their operands from registers, where 64 keys would spill.
-    return _Tiles(128, 32, 8, 5) if roomy else _Tiles(64, 32, 4, 3)
+    return _Tiles(128, keys, 8, stages) if roomy else _Tiles(64, keys, 4, stages)
 
 
-def prepare(batch: Batch, card: Card, workspace: Workspace) -> Attend:
-    state, decoders, count = batch.state, batch.decoders, len(batch.feeds)
+@dataclass(frozen=True)
+class PagedAttention:
+    """One step's attention. `decoders` and `prompts` each serve their own sequences alone."""
 
-    def launch(out: Tensor, qkv: Tensor, cache: Tensor, first: int, stop: int) -> None:
-        """Attends for the sequences from `first` to `stop`, whose first token is number `first`."""
-        (_, heads, dim), kv_heads, decoding = out.shape, cache.shape[3], stop == decoders
-        group, padded = heads // kv_heads, max(triton.next_power_of_2(dim), 16)
-        tiles = _tiles(card, padded * out.itemsize, out.dtype == torch.float32, decoding)
-        if decoding:  # this may be captured, so the lengths are unknown
-            tokens, keys = stop, state.page_table.shape[1] * state.page_size
-            blocks = tokens * triton.cdiv(group, tiles.rows)
-        else:
-            tokens, keys = len(out) - first, max(f.stop for f in batch.feeds[first:]) // 8
-            blocks = tokens * group // tiles.rows + stop - first
-        splits = card.splits(blocks * kv_heads, keys)
-        # Each part's output, then the logarithm of its weight, on a row of aligned length.
-        parts = (
-            workspace.take((tokens, heads, splits, padded + 4), torch.float32)
-            if splits > 1
-            else out
-        )
+    batch: Batch
+    card: Card
+    workspace: Workspace
+    deterministic: bool
+
+    def decoders(self) -> Attend:
+        """This may be captured, so the lengths are known only on the device."""
+        batch, state, count = self.batch, self.batch.state, self.batch.decoders
+        most = key_parts.count(state.page_table.shape[1] * state.page_size)
+        tasks = key_parts.plan(lengths := batch.key_lengths[:count], most)
+
+        def attend(out: Tensor, qkv: Tensor, cache: Tensor) -> None:
+            shared, kv_heads = self._shared(out, qkv, cache, True), cache.shape[3]
+            # One for each sequence, one for each part of the longest, and a card's worth more.
+            programs = min(count * most, count + most + 4 * self.card.processors // kv_heads)
+            parts = self._parts(out[:count], most, shared)
+            _decode[programs, kv_heads, triton.cdiv(shared["GROUP"], shared["ROWS"])](
+                parts, tasks, most, **shared
+            )
+            key_parts.join(out[:count], parts, lengths)
+
+        return attend
+
+    def prompts(self) -> Attend:
+        batch, first, stop = self.batch, self.batch.decoders, len(self.batch.feeds)
+        most = key_parts.count(max(f.stop for f in batch.feeds[first:]))
+        processors = self.card.processors
+
+        def attend(out: Tensor, qkv: Tensor, cache: Tensor) -> None:
+            shared, kv_heads = self._shared(out, qkv, cache, False), cache.shape[3]
+            blocks = (len(out) - first) * shared["GROUP"] // shared["ROWS"] + stop - first
+            # A few tokens after a long prefix cannot fill the card. Their parts take memory.
+            programs, share = blocks * kv_heads, most
+            if programs < processors:
+                share = triton.cdiv(most, 16 * processors // programs)
+            if share >= most or (self.deterministic and share > 1):
+                in_turn = self.deterministic
+                _prompt[blocks, kv_heads](
+                    out, batch.query_starts, first, stop, 0, in_turn, **shared
+                )
+                return
+            parts = self._parts(out[first:], triton.cdiv(most, share), shared)
+            _prompt[blocks, kv_heads, parts.shape[1]](
+                parts, batch.query_starts, first, stop, share, False, SPLIT=True, **shared
+            )
+            key_parts.join(out[first:], parts, None)
+
+        return attend
+
+    def _parts(self, out: Tensor, most: int, shared: dict[str, Any]) -> Tensor:
+        shape = (len(out), most, out.shape[1], shared["PADDED"] + EXTRA.value)
+        return self.workspace.take(shape, torch.float32)
+
+    def _shared(self, out: Tensor, qkv: Tensor, cache: Tensor, decoding: bool) -> dict[str, Any]:
+        """The arguments that both kernels take."""
+        (_, heads, dim), kv_heads, state = out.shape, cache.shape[3], self.batch.state
+        padded, int8 = max(triton.next_power_of_2(dim), 16), cache.dtype == torch.int8
+        tiles = _tiles(self.card, out.dtype, padded, int8, decoding, self.deterministic)
         # Given no limit, NVIDIA's assembler spills to stay at 128 registers. That gains nothing,
         # since shared memory already bounds the programs on a processor.
-        limit = {"maxnreg": 255} if decoding and not torch.version.hip else {}
-        _attend[blocks, kv_heads, splits](
-            out, parts, qkv, cache[0], cache[1],
-            state.page_table, batch.slots, batch.query_starts, batch.key_lengths,
-            state.stride, first, stop, math.log2(math.e) / math.sqrt(dim),
-            group, kv_heads, dim, padded, state.page_size, tiles.rows, tiles.keys,
-            decoding, splits > 1, num_warps=tiles.warps, num_stages=tiles.stages, **limit,
-        )  # fmt: skip
-        if splits > 1:
-            _join[(tokens * heads,)](out, parts, first * heads, splits, dim, padded, MAX_SPLITS)
-
-    def attend(out: Tensor, qkv: Tensor, cache: Tensor) -> None:
-        if decoders:
-            launch(out, qkv, cache, 0, decoders)
-        if decoders < count:
-            launch(out, qkv, cache, decoders, count)
-
-    return attend
+        limit = {} if torch.version.hip else {"maxnreg": 255}
+        return limit | {
+            "qkv": qkv, "keys": cache[0], "values": cache[1], "page_table": state.page_table,
+            "slots": self.batch.slots, "key_lengths": self.batch.key_lengths,
+            "state_stride": state.stride, "scale": math.log2(math.e) / math.sqrt(dim),
+            "GROUP": heads // kv_heads, "KV_HEADS": kv_heads, "DIM": dim, "PADDED": padded,
+            "PAGE": state.page_size, "ROWS": tiles.rows, "KEYS": tiles.keys,
+            "num_warps": tiles.warps, "num_stages": tiles.stages,
+            # The compiler might make a multiply-add in one loop, and not in another.
+            "enable_fp_fusion": not self.deterministic,
+        }  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["first", "stop"])
-def _attend(
-    out: tl.tensor, parts: tl.tensor, qkv: tl.tensor, keys: tl.tensor, values: tl.tensor,
-    page_table: tl.tensor, slots: tl.tensor, query_starts: tl.tensor, key_lengths: tl.tensor,
-    state_stride: int, first: int, stop: int, scale: float,
+@triton.jit(do_not_specialize=["most"])
+def _decode(
+    parts: tl.tensor, tasks: tl.tensor, most: int,
+    qkv: tl.tensor, keys: tl.tensor, values: tl.tensor, page_table: tl.tensor, slots: tl.tensor,
+    key_lengths: tl.tensor, state_stride: int, scale: float,
     GROUP: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr,
     PAGE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
-    DECODING: tl.constexpr, SPLIT: tl.constexpr,
 ) -> None:  # fmt: skip
-    kv_head = tl.program_id(1)
-    int8: tl.constexpr = keys.dtype.element_ty == tl.int8
-    if DECODING:
-        blocks: tl.constexpr = (GROUP + ROWS - 1) // ROWS
-        sequence, first_row = tl.program_id(0) // blocks, tl.program_id(0) % blocks * ROWS
-        first_token, tokens = sequence, 1
-    else:
-        # A prompt's last rows see the most keys, so they start first.
-        block = tl.num_programs(0) - 1 - tl.program_id(0)
-        sequence, beyond = first, stop
-        while sequence + 1 < beyond:
-            middle = (sequence + beyond) // 2
-            reached = _first_block(query_starts, middle, first, GROUP, ROWS) <= block
-            sequence, beyond = (
-                tl.where(reached, middle, sequence),
-                tl.where(reached, beyond, middle),
-            )
-        first_row = (block - _first_block(query_starts, sequence, first, GROUP, ROWS)) * ROWS
-        first_token = tl.load(query_starts + sequence)
-        tokens = tl.load(query_starts + sequence + 1) - first_token
-        if first_row >= tokens * GROUP:
-            return
+    rows = tl.program_id(2) * ROWS + tl.arange(0, ROWS)
+    head = tl.program_id(1) * GROUP + rows
+    for index in range(tl.program_id(0), tl.load(tasks), tl.num_programs(0)):
+        task = tl.load(tasks + 1 + index)
+        sequence, part = (task // MOST).to(tl.int64), task % MOST
+        query = _queries(qkv, sequence, head, rows < GROUP, (GROUP + 2) * KV_HEADS, DIM, PADDED)
+        pages = page_table + tl.load(slots + sequence).to(tl.int64) * state_stride
+        begin, end = start_of(part), tl.minimum(start_of(part + 1), tl.load(key_lengths + sequence))
+        sums, top, total = _attend(
+            query, keys, values, pages, begin, None, end, tl.full((ROWS,), 0, tl.int32) + end - 1,
+            scale, KV_HEADS, DIM, PAGE, KEYS, False,
+        )  # fmt: skip
+        row = (sequence * most + part) * (GROUP * KV_HEADS) + head
+        _store_part(parts, row, sums, top, total, rows < GROUP)
 
-    rows, columns = first_row + tl.arange(0, ROWS), tl.arange(0, PADDED)
-    token, head = (first_token + rows // GROUP).to(tl.int64), kv_head * GROUP + rows % GROUP
-    real = rows < tokens * GROUP
-    inside = real[:, None] & (columns < DIM)[None, :]
-    starts = (token * (GROUP + 2) * KV_HEADS + head) * DIM
-    query = tl.load(qkv + starts[:, None] + columns[None, :], inside, other=0)
 
+@triton.jit(do_not_specialize=["first", "stop", "share"])
+def _prompt(
+    out: tl.tensor, query_starts: tl.tensor, first: int, stop: int, share: int,
+    IN_TURN: tl.constexpr,
+    qkv: tl.tensor, keys: tl.tensor, values: tl.tensor, page_table: tl.tensor, slots: tl.tensor,
+    key_lengths: tl.tensor, state_stride: int, scale: float,
+    GROUP: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr,
+    PAGE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, SPLIT: tl.constexpr = False,
+) -> None:  # fmt: skip
+    """For sequences `first` to `stop`. With SPLIT, `out` gets the sums of each `share` parts."""
+    # A prompt's last rows see the most keys, so they start first.
+    block = tl.num_programs(0) - 1 - tl.program_id(0)
+    sequence, beyond = first, stop
+    while sequence + 1 < beyond:
+        middle = (sequence + beyond) // 2
+        reached = _first_block(query_starts, middle, first, GROUP, ROWS) <= block
+        sequence, beyond = tl.where(reached, middle, sequence), tl.where(reached, beyond, middle)
+    first_row = (block - _first_block(query_starts, sequence, first, GROUP, ROWS)) * ROWS
+    first_token = tl.load(query_starts + sequence)
+    tokens = tl.load(query_starts + sequence + 1) - first_token
+    if first_row >= tokens * GROUP:
+        return
+
+    rows = first_row + tl.arange(0, ROWS)
+    token = (first_token + rows // GROUP).to(tl.int64)
+    head, real = tl.program_id(1) * GROUP + rows % GROUP, rows < tokens * GROUP
+    query = _queries(qkv, token, head, real, (GROUP + 2) * KV_HEADS, DIM, PADDED)
+    pages = page_table + tl.load(slots + sequence).to(tl.int64) * state_stride
     length = tl.load(key_lengths + sequence)
     past = length - tokens
-    visible = tl.minimum(past + (first_row + ROWS - 1) // GROUP + 1, length)
-    begin, end = 0, visible
+    begin, end = 0, tl.minimum(past + (first_row + ROWS - 1) // GROUP + 1, length)
     if SPLIT:
-        share = tl.cdiv(visible, KEYS * tl.num_programs(2)) * KEYS
-        begin = tl.program_id(2) * share
-        end = tl.minimum(begin + share, visible)
-    # Every row sees every key before `common`, so those tiles need no mask.
+        begin = start_of(tl.program_id(2) * share)
+        end = tl.minimum(start_of(tl.minimum((tl.program_id(2) + 1) * share, MOST)), end)
     common = tl.maximum(tl.minimum(past + first_row // GROUP + 1, end) // KEYS * KEYS, begin)
-    pages = page_table + tl.load(slots + sequence).to(tl.int64) * state_stride
-    mixed = tl.zeros((ROWS, PADDED), tl.float32)
-    total = tl.zeros((ROWS,), tl.float32)
-    top = tl.full((ROWS,), -1e30, tl.float32)  # finite, or a row that sees no key would be NaN
-    for masked in tl.static_range(2):
-        for start in range(common if masked else begin, end if masked else common, KEYS):
+    sums, top, total = _attend(
+        query, keys, values, pages, begin, None if IN_TURN else common, end,
+        tl.minimum(past + rows // GROUP, end - 1), scale, KV_HEADS, DIM, PAGE, KEYS, IN_TURN,
+    )  # fmt: skip
+    if SPLIT:
+        row = ((token - first) * tl.num_programs(2) + tl.program_id(2)) * (GROUP * KV_HEADS) + head
+        _store_part(out, row, sums, top, total, real)
+    else:
+        columns = tl.arange(0, PADDED)[None, :]
+        sums /= tl.maximum(total, 1e-30)[:, None]
+        places = out + (token * (GROUP * KV_HEADS) + head)[:, None] * DIM + columns
+        tl.store(places, sums.to(out.dtype.element_ty), real[:, None] & (columns < DIM))
+
+
+@triton.jit
+def _attend(
+    query: tl.tensor, keys: tl.tensor, values: tl.tensor, pages: tl.tensor,
+    begin: int, common: int | None, end: int, last: tl.tensor, scale: float,
+    KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, KEYS: tl.constexpr,
+    IN_TURN: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """Each row's weighted values, top score and total weight, over the keys `begin` to `end`.
+
+    A row sees none after its `last`, and all rows see those before `common`, which need no mask.
+    IN_TURN goes through the parts one by one, and merges them.
+    """
+    kv_head, columns = tl.program_id(1), tl.arange(0, query.shape[1])
+    int8: tl.constexpr = keys.dtype.element_ty == tl.int8
+    sums, total = tl.zeros(query.shape, tl.float32), tl.zeros(last.shape, tl.float32)
+    top = tl.full(last.shape, NO_SCORE, tl.float32)
+    all_sums, all_top, all_total, part = sums, top, total, 1
+    middle = begin if common is None else common
+    for masked in tl.static_range(1 if common is None else 0, 2):
+        for start in range(middle if masked else begin, end if masked else middle, KEYS):
             page = tl.load(pages + start // PAGE).to(tl.int64)
             page *= PAGE * KV_HEADS * (DIM + 4 if int8 else DIM)
             tile = page + (start % PAGE * KV_HEADS + kv_head) * DIM
             offsets = tl.arange(0, KEYS)[:, None] * (KV_HEADS * DIM) + columns[None, :]
             at = start + tl.arange(0, KEYS)
-            if masked or DIM < PADDED:
+            if masked or query.shape[1] > DIM:
                 used = (at < end)[:, None] & (columns < DIM)[None, :]
                 key = tl.load(keys + tile + offsets, used, other=0)
                 value = tl.load(values + tile + offsets, used, other=0)
@@ -155,7 +233,7 @@ def _attend(
                 entries = (start % PAGE + tl.arange(0, KEYS)) * KV_HEADS + kv_head
                 key_scales = _scales(keys + page, entries, at < end)
                 value_scales = _scales(values + page, entries, at < end)
-                if DECODING:  # faster, but a prompt's tiles have no registers to spare for it
+                if query.shape[0] == 16:  # faster, but taller tiles have no registers to spare
                     key, value = floats_of(key), floats_of(value)
                 key, value = (
                     key.to(tl.float32).to(query.dtype),
@@ -165,27 +243,46 @@ def _attend(
             if int8:
                 scores *= key_scales
             if masked:
-                seen = at[None, :] <= tl.minimum(past + rows // GROUP, end - 1)[:, None]
-                scores = tl.where(seen, scores, float("-inf"))
+                scores = tl.where(at[None, :] <= last[:, None], scores, float("-inf"))
             new_top = tl.maximum(top, tl.max(scores, 1))
             weights, fading = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
             total, top = total * fading + tl.sum(weights, 1), new_top
             if int8:
                 weights *= value_scales * 128  # or float16 would lose the small ones
-            mixed = tl.dot(
-                weights.to(value.dtype), value, mixed * fading[:, None], input_precision="ieee"
+            sums = tl.dot(
+                weights.to(value.dtype), value, sums * fading[:, None], input_precision="ieee"
             )
+            if IN_TURN:  # noqa: SIM102 - this one is decided by the compiler
+                if start + KEYS >= tl.minimum(start_of(part), end):
+                    all_sums, all_top, all_total = merge(
+                        all_sums, all_top, all_total, sums, top, total
+                    )
+                    sums, total, part = tl.zeros_like(sums), tl.zeros_like(total), part + 1
+                    top = tl.full(last.shape, NO_SCORE, tl.float32)
+    if IN_TURN:
+        sums, top, total = all_sums, all_top, all_total
+    return sums, top, total * 128 if int8 else total
 
-    total = tl.maximum(total, 1e-30)
-    mixed = mixed / (total * 128 if int8 else total)[:, None]
-    if SPLIT:
-        row = (token - first) * (GROUP * KV_HEADS) + head
-        part = parts + (row * tl.num_programs(2) + tl.program_id(2)) * (PADDED + 4)
-        tl.store(part[:, None] + columns[None, :], mixed, real[:, None])
-        tl.store(part + PADDED, top + tl.log2(total), real)
-    else:
-        starts = (token * (GROUP * KV_HEADS) + head) * DIM
-        tl.store(out + starts[:, None] + columns[None, :], mixed.to(out.dtype.element_ty), inside)
+
+@triton.jit
+def _queries(
+    qkv: tl.tensor, token: tl.tensor, head: tl.tensor, real: tl.tensor,
+    ALL_HEADS: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    columns = tl.arange(0, PADDED)[None, :]
+    places = qkv + (token * ALL_HEADS + head)[:, None] * DIM + columns
+    return tl.load(places, real[:, None] & (columns < DIM), other=0)
+
+
+@triton.jit
+def _store_part(
+    parts: tl.tensor, row: tl.tensor, sums: tl.tensor, top: tl.tensor, total: tl.tensor,
+    real: tl.tensor,
+) -> None:  # fmt: skip
+    part = parts + row * (sums.shape[1] + EXTRA)
+    tl.store(part[:, None] + tl.arange(0, sums.shape[1])[None, :], sums, real[:, None])
+    tl.store(part + sums.shape[1], top, real)
+    tl.store(part + sums.shape[1] + 1, total, real)
 
 
 @triton.jit
@@ -199,18 +296,3 @@ def _first_block(
 ) -> tl.tensor:
     """A spare block for each earlier sequence leaves room for the ragged end of each."""
     return (tl.load(query_starts + sequence) - first) * GROUP // ROWS + sequence - first
-
-
-@triton.jit(do_not_specialize=["first_row", "splits"])
-def _join(
-    out: tl.tensor, parts: tl.tensor, first_row: int, splits: int,
-    DIM: tl.constexpr, PADDED: tl.constexpr, MAX_SPLITS: tl.constexpr,
-) -> None:  # fmt: skip
-    row = tl.program_id(0).to(tl.int64)
-    split, columns = tl.arange(0, MAX_SPLITS), tl.arange(0, PADDED)
-    part = parts + (row * splits + split) * (PADDED + 4)
-    logs = tl.load(part + PADDED, split < splits, other=float("-inf"))
-    outputs = tl.load(part[:, None] + columns[None, :], (split < splits)[:, None], other=0)
-    weights = tl.exp2(logs - tl.max(logs))
-    mixed = tl.sum(outputs * weights[:, None], 0) / tl.sum(weights)
-    tl.store(out + (first_row + row) * DIM + columns, mixed.to(out.dtype.element_ty), columns < DIM)

@@ -26,9 +26,9 @@ class Card:
         """As Triton uses them. Without, it keeps a product's operands in registers."""
         return dtype != torch.float32 and self.capability >= (8, 0)
 
-    def splits(self, programs: int, keys: int) -> int:
-        """Into how many parts to cut up to `keys` keys, so that `programs` fill the card."""
-        wanted = min(2 * self.processors // programs, keys // 128, MAX_SPLITS)
+    def splits(self, programs: int, terms: int) -> int:
+        """Into how many parts to cut a sum of `terms`, so that `programs` fill the card."""
+        wanted = min(2 * self.processors // programs, terms // 128, MAX_SPLITS)
         return max(wanted, 1)
 
 
@@ -45,5 +45,6 @@ class Workspace:
     def take(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         size, buffer = math.prod(shape) * dtype.itemsize, self._buffers[-1]
         if size > len(buffer):
-            self._buffers.append(buffer := buffer.new_empty(max(size, 2 * len(buffer), 1 << 20)))
+            ahead = min(max(len(buffer), 1 << 20), 64 << 20)
+            self._buffers.append(buffer := buffer.new_empty(max(size, len(buffer) + ahead)))
         return buffer[:size].view(dtype).view(shape)

@@ -1,127 +1,125 @@
 """Chooses what to run on a card: what was asked for, less whatever fails its self-check there."""
 
-import contextlib
-import hashlib
-import json
 import logging
 import os
-import shutil
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
 
-import torch
-
-from fastgen import _host
 from fastgen._backends import selfcheck, xformers_attention
 from fastgen._backends.cuda.card import Card
 from fastgen._backends.cuda.ops import CudaBackend
-from fastgen._backends.selfcheck import Shape
+from fastgen._backends.cuda.verdicts import Verdicts
+from fastgen._backends.selfcheck import Product
+from fastgen._options import Options
 from fastgen._ranks import Ranks
 from fastgen.errors import ConfigError
 
 log = logging.getLogger("fastgen")
 KERNELS = ("embed", "add_norm", "linear", "swiglu", "rope_cache", "sample")
-
-
-def folder() -> Path:
-    return _host.cache_folder() / "self-check"
+# By what was asked for, the attentions to try in turn.
+ATTENTIONS = {
+    "auto": ("hybrid", "triton", "xformers"),
+    "triton": ("triton", "xformers"),
+    "xformers": ("xformers", "triton"),
+}
+DOCTOR = "run `fastgen doctor` to have it checked again"
 
 
 @dataclass
-class Verdicts:
-    """Each check's failure, or None. They are kept on disk, by card, versions, dtype and shape."""
+class _Checker:
+    verdicts: Verdicts
+    step_graph: str = ""  # the label of a whole step's capture, with this run's settings
 
-    device: torch.device
-    dtype: torch.dtype
-    shape: Shape
-    fresh: bool = False  # forget all verdicts, other models' too: a failure may have been cured
-    found: dict[str, str | None] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        shape = replace(self.shape, int8_cache=False)  # labels tell the caches apart
-        facts = (Card.of(self.device), selfcheck.versions(), self.dtype, shape)
-        digest = hashlib.sha256(repr(facts).encode())
-        for source in sorted(Path(__file__).parent.parent.rglob("*.py")):
-            digest.update(source.read_bytes())
-        self._folder = folder() / digest.hexdigest()[:16]
-        if self.fresh:
-            shutil.rmtree(folder(), ignore_errors=True)
-
-    def failure(self, label: str, name: str, attention: str, failed: frozenset[str]) -> str | None:
+    def passes(
+        self,
+        name: str,
+        product: Product | None = None,
+        attention: str = "torch",
+        failed: frozenset[str] = frozenset(),
+        instead: str = "plain torch does it",
+    ) -> bool:
         """Checks op `name` on a back end with this attention and these ops replaced."""
-        path = self._folder / f"{label}.json"
-        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-            if not self.fresh:
-                self.found[label] = json.loads(path.read_text())["failure"]
-                return self.found[label]
-        ops = CudaBackend(self.device, self.dtype, Ranks(), attention, failed)
-        self.found[label] = failure = selfcheck.check(ops, name, self.shape)
-        with contextlib.suppress(OSError):  # without a cache, the checks merely run every time
-            self._folder.mkdir(parents=True, exist_ok=True)
-            draft = path.with_suffix(f".{os.getpid()}")
-            draft.write_text(json.dumps({"failure": failure}))
-            draft.replace(path)
-        try:
-            ops.mark().synchronize()
-            ops.close()
-        except RuntimeError as error:  # a bad access ends all work on the card for this process
-            remedy = "run a model twice" if self.fresh else "run again"
-            raise ConfigError(
-                f"checking {label} crashed the GPU ({failure}): {remedy}, and it is left out"
-            ) from error
-        return failure
+        verdicts, shape = self.verdicts, replace(self.verdicts.shape, product=product)
+        label = {"attention": f"{attention} attention", "graph": f"graph with {attention}"}
+        full = selfcheck.label_of(label.get(name, name), name, shape)
+        if not verdicts.recall(full):
+            settings = (Ranks(), attention, failed, shape.deterministic)
+            verdicts.check(
+                full, name, CudaBackend(verdicts.device, verdicts.dtype, *settings), shape
+            )
+        if not (failure := verdicts.found[full]):
+            return True
+        problem = f"{full} failed its self-check ({failure})"
+        if verdicts.reporting:
+            log.warning("%s, so %s", problem, instead)
+        elif shape.deterministic and name != "graph":  # whatever replaced it would not repeat
+            raise ConfigError(f"{problem}: drop --deterministic, or {DOCTOR}")
+        else:
+            log.warning("%s, so %s: %s", problem, instead, DOCTOR)
+        return False
+
+    def record_step_graph(self, failure: str) -> None:
+        self.verdicts.record(self.step_graph, failure)
+
+    def step_graph_passed(self) -> bool:
+        if self.verdicts.recall(self.step_graph):
+            failure = self.verdicts.found[self.step_graph]
+            log.warning("a step failed as a graph (%s), so steps run eagerly: %s", failure, DOCTOR)
+        return self.step_graph not in self.verdicts.found
 
 
-def choose(verdicts: Verdicts, ranks: Ranks, asked: str) -> CudaBackend:
+def choose(verdicts: Verdicts, ranks: Ranks, options: Options) -> CudaBackend:
     """Every rank takes the same path, since graphs pad the batch that collectives carry."""
-    device, dtype, shape = verdicts.device, verdicts.dtype, verdicts.shape
+    device, dtype, checker = verdicts.device, verdicts.dtype, _Checker(verdicts)
     say = log if ranks.rank == 0 else logging.Logger("silent", logging.CRITICAL)
 
-    def passes_here(
-        label: str, name: str, attention: str, failed: frozenset[str], instead: str
-    ) -> bool:
-        label = selfcheck.label_of(label, name, shape)
-        if failure := verdicts.failure(label, name, attention, failed):
-            remedy = "" if verdicts.fresh else ": run `fastgen doctor` to have it checked again"
-            log.warning("%s failed its self-check (%s), so %s%s", label, failure, instead, remedy)
-        return failure is None
+    def everywhere(passes: Callable[[], bool]) -> bool:
+        return all(ranks.gather_ints(ranks.together(passes)))
 
-    def passes(label: str, name: str, attention: str, failed: frozenset[str], instead: str) -> bool:
-        passed = ranks.together(lambda: passes_here(label, name, attention, failed, instead))
-        return all(ranks.gather_ints(passed))
-
-    failed = frozenset(
-        name
-        for name in KERNELS
-        if not passes(name, name, "torch", frozenset(), "plain torch does it")
-    )
-    order = ["triton", "xformers"] if asked == "triton" else ["xformers", "triton"]
-    order, attention = ["triton"] if shape.int8_cache else order, "torch"
-    for kind, other in zip(order, [*order[1:], "plain torch"], strict=True):
-        if kind == "xformers":
-            problem = xformers_attention.kernel_problem(
-                shape.head_dim, dtype, Card.of(device).capability
-            )
-            if any(ranks.gather_ints(problem is not None)):
-                problem = problem or "xformers cannot run on another rank"
-                if asked == "xformers":
-                    raise ConfigError(f"{problem}: pass --attention triton")
-                say.info("passing over xformers attention: %s", problem)
-                continue
-        if passes(f"{kind} attention", "attention", kind, failed, f"{other} attention is next"):
-            if (asked, kind) == ("auto", "xformers"):
-                say.info("choosing xformers attention: it imports, and supports this model")
+    # A deterministic run has neither cuBLAS nor its SwiGLU: its products are checked as they load.
+    names = [n for n in KERNELS if not (options.deterministic and n in ("linear", "swiglu"))]
+    failed = frozenset(name for name in names if not everywhere(partial(checker.passes, name)))
+    attention = "torch"
+    for kind in ["triton"] if options.deterministic else ATTENTIONS[options.attention]:
+        problem = None if kind == "triton" else _xformers_problem(kind, verdicts, options)
+        if any(ranks.gather_ints(problem is not None)):
+            problem = problem or "xformers cannot run on another rank"
+            if options.attention == "xformers":
+                raise ConfigError(f"{problem}: pass --attention triton")
+            say.info("passing over xformers attention: %s", problem)
+        elif everywhere(
+            partial(checker.passes, "attention", None, kind, failed, "another is next")
+        ):
             attention = kind
             break
 
-    if device.type == "cuda":
-        if not CudaBackend(device, dtype, ranks, attention, failed).can_capture:
-            say.warning("a plain torch op that cannot be captured is in use, so steps run eagerly")
-        elif not passes(f"graph with {attention}", "graph", attention, failed, "steps run eagerly"):
+    setup = (attention, sorted(failed), ranks.size, options.quantize, options.offload)
+    checker.step_graph = f"step graph {zlib.crc32(repr((setup, options.kv_dtype)).encode()):x}"
+    graph_passes = partial(checker.passes, "graph", None, attention, failed, "steps run eagerly")
+    if not everywhere(checker.step_graph_passed):
+        failed |= {"graph"}
+    elif CudaBackend(device, dtype, ranks, attention, failed).can_capture:
+        wanted = verdicts.reporting or "NO_CUDA_GRAPHS" not in os.environ
+        if all(ranks.gather_ints(wanted)) and not everywhere(graph_passes):
             failed |= {"graph"}
-    ops = CudaBackend(device, dtype, ranks, attention, failed)
-    ops.verdicts = verdicts.found
-    ops.passes = lambda name: passes_here(name, name, "torch", frozenset(), "plain torch does it")
-    if verdicts.fresh:
-        ops.require(*selfcheck.OPTIONAL)
+    elif device.type == "cuda":
+        say.warning("a plain torch op that cannot be captured is in use, so steps run eagerly")
+    ops = CudaBackend(device, dtype, ranks, attention, failed, options.deterministic)
+    ops.verdicts, ops.checker = verdicts.found, checker
+    for name in selfcheck.OPTIONAL if verdicts.reporting else ():
+        ops.require(name)
     return ops
+
+
+def _xformers_problem(kind: str, verdicts: Verdicts, options: Options) -> str | None:
+    shape, capability = verdicts.shape, Card.of(verdicts.device).capability
+    if shape.int8_cache:
+        return xformers_attention.NO_INT8
+    if kind == "hybrid":
+        return xformers_attention.flash_problem(shape.head_dim, verdicts.dtype, capability)
+    # Split-K puts sequences and KV heads on one axis of its grid, which CUDA limits.
+    if (options.max_batch or max(CudaBackend.max_batches)) > (most := 65535 // shape.kv_heads):
+        return f"xformers decodes this model with a --max-batch of at most {most}"
+    return xformers_attention.kernel_problem(shape.head_dim, verdicts.dtype, capability)

@@ -23,21 +23,25 @@ class Graphs:
         self._finalizer = weakref.finalize(self, _reset, self._graphs)
         atexit.register(self._finalizer)  # hooks run last in, first out
 
-    def capture(self, step: Callable[[], None]) -> Graph:
-        # A first run compiles kernels, connects NCCL and gives cuBLAS its workspace for this
-        # stream. None of that may happen during a capture.
+    def warm_up(self, step: Callable[[], None]) -> None:
+        """Compiles kernels, connects NCCL and gives cuBLAS its workspace for the capture's stream.
+
+        None of that may happen during a capture.
+        """
         current = torch.cuda.current_stream()
         self._stream.wait_stream(current)
         with torch.cuda.stream(self._stream):
             step()
         current.wait_stream(self._stream)
+
+    def capture(self, step: Callable[[], None]) -> Graph:
         # Kept even if the capture is interrupted: dropping a graph may free the pool, and the
         # cuBLAS workspace of its stream, which the other graphs use.
         self._graphs.append(graph := torch.cuda.CUDAGraph())
         # NCCL's watchdog thread queries events, which the default mode would count as an error.
         capture = torch.cuda.graph(graph, self._pool, self._stream, "thread_local")
         # If a capture fails, torch leaves its stream current. The outer context puts ours back.
-        with torch.cuda.stream(current), _no_garbage_collection(), capture:
+        with torch.cuda.stream(torch.cuda.current_stream()), _no_garbage_collection(), capture:
             step()
         return graph
 

@@ -20,12 +20,14 @@ NO_SEAT = tl.constexpr(1 << 30)
 
 def apply(
     out: Tensor, x: Tensor, weights: LowRank, state: State, slots: Tensor,
-    card: Card, workspace: Workspace,
+    card: Card, workspace: Workspace, deterministic: bool,
 ) -> None:  # fmt: skip
     (tokens, cols), (_, rows, rank), sizes = x.shape, weights.up.shape, weights.sizes
     seats, step = state.table[:, Setting.ADAPTER], 256 if card.has_tensor_cores(x.dtype) else 64
     blocks, ranks = triton.cdiv(tokens, TILE.value), len(sizes) * rank
-    splits = min(card.splits(blocks * ranks // TILE.value, cols // 2), MAX_PARTS)
+    # Both the tokens and the rank, which is that of the largest adapter, depend on other requests.
+    programs = 1 if deterministic else blocks * ranks // TILE.value
+    splits = min(card.splits(programs, cols // 2), MAX_PARTS)
     lows = workspace.take((splits, tokens, ranks), torch.float32)
     _shrink[blocks, ranks // TILE.value, splits](
         lows, x, weights.down, seats, slots, state.stride, tokens, cols, ranks, step, num_stages=2

@@ -1,28 +1,46 @@
 """The CUDA back end. An op that failed its self-check falls back on the plain torch one."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from fastgen._backends.base import Attend, Graph, LowRank, Matrix, Zeros
-from fastgen._backends.cuda import attention, low_rank, quantized, rowwise, sampling
+from fastgen._backends.base import Attend, Graph, LowRank, Matrix, Zeros, attend_apart
+from fastgen._backends.cuda import low_rank, matmul, quantized, rowwise, sampling
+from fastgen._backends.cuda.attention import PagedAttention
 from fastgen._backends.cuda.card import Card, Workspace
 from fastgen._backends.cuda.graphs import Graphs
 from fastgen._backends.reference import ReferenceBackend
+from fastgen._backends.selfcheck import Product, cause_of
 from fastgen._backends.xformers_attention import PAGE_SIZE, XformersAttention
 from fastgen._batch import Batch, State
 from fastgen._quantized.packed import NF4_LEVELS, Packed
 from fastgen._ranks import Ranks
+from fastgen.errors import ConfigError, RankError
+
+WIDENED_ELEMENTS = 1 << 24  # of a packed matrix, for cuBLAS to multiply at once
+
+
+class Checker(Protocol):
+    """The self-checks that wait until a model's weights and steps are known."""
+
+    def passes(self, name: str, product: Product | None) -> bool: ...
+
+    def record_step_graph(self, failure: str) -> None: ...
 
 
 class CudaBackend(ReferenceBackend):
-    """On a CPU device it runs the same kernels in Triton's interpreter, without graphs."""
+    """On a CPU device it runs the same kernels in Triton's interpreter, without graphs.
+
+    `attention` is triton, xformers, torch, or hybrid: xformers for prompts and Triton for decoding.
+    """
 
     name = "cuda"
     page_size = PAGE_SIZE
     step_tokens = 4096
-    default_max_batch = 256
+    max_batches = (256, 384, 512, 768, 1024)
     steps_in_flight = 2
 
     def __init__(
@@ -32,28 +50,34 @@ class CudaBackend(ReferenceBackend):
         ranks: Ranks,
         attention: str = "triton",
         failed: frozenset[str] = frozenset(),
+        deterministic: bool = False,
     ) -> None:
         super().__init__(device, dtype, ranks)
         self.card, self.attention_kind, self.failed = Card.of(device), attention, failed
         # The torch versions of attention and sampling read lengths and settings on the host.
         capturable = attention != "torch" and not failed & {"sample", "graph"}
         self.can_capture = capturable and device.type == "cuda"
-        self.offloads_to_host = True
+        self.compiles, self.deterministic = device.type == "cuda", deterministic
+        self.offloads_to_host, self.processors = True, self.card.processors
         self._workspace = Workspace(device)
         self._graphs: Graphs | None = None
         self._levels = torch.tensor(NF4_LEVELS, dtype=torch.float32, device=device)
-        self.passes: Callable[[str], bool] = lambda name: True  # runs a self-check
-        self._required: set[str] = set()
+        self.checker: Checker | None = None
+        self._required: set[tuple[str, Product | None]] = set()
 
-    def require(self, *names: str) -> None:
+    def require(self, name: str, product: Product | None = None) -> None:
         """Checks kernels that only some runs use. Each rank decides alone: none has collectives."""
-        for name in names:
-            if name not in self._required and not self.passes(name):
+        if self.checker and name not in self.failed and (name, product) not in self._required:
+            if not self.checker.passes(name, product):
                 self.failed |= {name}
-            self._required.add(name)
+            self._required.add((name, product))
 
     def describe(self) -> str:
-        return f"cuda back end on {self.card.name}, with {self.attention_kind} attention"
+        attention = f"{self.attention_kind} attention"
+        if self.attention_kind == "hybrid":
+            attention = "xformers attention for prompts and triton for decoding"
+        name = "deterministic cuda" if self.deterministic else "cuda"
+        return f"{name} back end on {self.card.name}, with {attention}"
 
     def close(self) -> None:
         if self._graphs is not None:
@@ -70,9 +94,21 @@ class CudaBackend(ReferenceBackend):
         like: Packed | None = None,
         zeros: Zeros | None = None,
     ) -> Matrix:
-        if like is not None:
-            self.require(*_kernels(like), *["int8_embed"] * (like.scheme == "int8"))
+        like = None if like is None else quantized.for_card(like[:1])
+        if rows and (like is not None or self.deterministic):
+            inputs = cols if like is None or like.order is None else like.width
+            self.require(like.scheme if like else "dense", Product(rows >> gated, inputs, gated))
+        if like is not None and like.order is not None:
+            self.require("order")
+        if like is not None and like.scheme == "int8":
+            self.require("int8_embed")
         return super().new_matrix(rows, cols, gated, like, zeros)
+
+    def write_rows(self, matrix: Matrix, first: int, block: Tensor | Packed) -> None:
+        if isinstance(block, Packed):  # the card rearranges codes far faster than the host
+            tensors = [tensor.to(self.device) for tensor in block.tensors]
+            block = quantized.for_card(replace(block.with_tensors(tensors), order=None))
+        super().write_rows(matrix, first, block)
 
     def place_low_rank(self, weights: LowRank) -> LowRank:
         self.require("low_rank")
@@ -86,12 +122,51 @@ class CudaBackend(ReferenceBackend):
         return -(-sequences // step) * step
 
     def capture(self, step: Callable[[], None]) -> Graph:
-        self._graphs = self._graphs or Graphs()
-        return self._graphs.capture(step)
+        self._graphs = graphs = self._graphs or Graphs()
+        graphs.warm_up(step)
+        self.wait(self.mark())  # a capture begins with a wait that has no deadline
+
+        def record() -> Graph:
+            try:
+                return graphs.capture(step)
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:  # compilers and drivers raise anything
+                # No data moves in a capture, so a collective that fails there has lost no rank.
+                cause = cause_of(
+                    error.__cause__ or error if isinstance(error, RankError) else error
+                )
+                # torch 2.11 then leaves its allocator in the capture, so no step is safe.
+                self.reject_graphs(cause)
+                self.failure = ConfigError(
+                    f"a CUDA graph could not be captured ({cause}): "
+                    "run again, and steps will run eagerly, as with NO_CUDA_GRAPHS=1"
+                )
+                raise self.failure from error
+
+        return self.ranks.together(record)
+
+    def reject_graphs(self, cause: str) -> None:
+        super().reject_graphs(cause)
+        if self.checker:
+            self.checker.record_step_graph(cause)
 
     def forget_graphs(self) -> None:
         if self._graphs is not None:
             self._graphs.forget()
+
+    def all_reduce(self, x: Tensor) -> None:
+        """NCCL orders a sum by the size of the message, and by a value's place in it."""
+        if not self.deterministic or self.ranks.size == 1:
+            return super().all_reduce(x)
+        self.ranks.all_gather(
+            parts := self._workspace.take((self.ranks.size, *x.shape), x.dtype), x
+        )
+        return rowwise.add_parts(x, parts, None)
+
+    def token_counts(self) -> tuple[int, ...]:
+        few = matmul.few_tokens(self.card, self.dtype)
+        return 1, *(n + 1 for n in (16, 32, 64, 128, 256) if n <= few)
 
     def embed(self, out: Tensor, table: Matrix, first_id: int, batch: Batch) -> None:
         kernel = "int8_embed" if isinstance(table.data, Packed) else "embed"
@@ -114,20 +189,23 @@ class CudaBackend(ReferenceBackend):
     def linear(self, out: Tensor, x: Tensor, weight: Matrix, addend: Tensor | None = None) -> None:
         data = weight.data
         kernels = ["swiglu" if weight.gated else "linear", *["low_rank"] * (addend is not None)]
-        kernels += _kernels(data) if isinstance(data, Packed) else []
+        if isinstance(data, Packed):
+            kernels += [data.scheme, *["order"] * (data.order is not None)]
         if self.failed.intersection(kernels) or weight.rows == 0:
             return super().linear(out, x, weight, addend)
-        if isinstance(data, Packed):
-            x = x if data.order is None else rowwise.reorder(x, data.order)
-            card, workspace = self.card, self._workspace
-            fast = card.has_tensor_cores(x.dtype)
-            if len(x) <= (quantized.FUSED_TOKENS if fast else quantized.SLOW_FUSED_TOKENS):
-                return quantized.multiply(out, x, data, self._levels, addend, card, workspace)
+        if isinstance(data, Packed) and data.order is not None:
+            x = rowwise.reorder(x, data.order)
+        # Few tokens wait for memory, so codes are widened in registers. For many, cuBLAS is faster.
+        few = len(x) <= matmul.few_tokens(self.card, x.dtype)
+        if self.deterministic or (few and isinstance(data, Packed)):
+            return matmul.multiply(
+                out, x, data, self._levels, addend, self.card, self._workspace, self.deterministic
+            )
         product = self._workspace.take((len(x), weight.rows), x.dtype) if weight.gated else out
         if isinstance(data, Tensor):
             _multiply(product, x, data, addend)
         else:
-            step = max(quantized.WIDENED_ELEMENTS // x.shape[1] // 128, 1) * 128
+            step = max(WIDENED_ELEMENTS // x.shape[1] // 128, 1) * 128
             room = x.new_empty(min(step, weight.rows), x.shape[1])
             for first in range(0, weight.rows, step):
                 rows = slice(first, first + step)
@@ -140,7 +218,9 @@ class CudaBackend(ReferenceBackend):
     ) -> None:
         if "low_rank" in self.failed or 0 in (out.numel(), x.numel()):
             return super().low_rank(out, x, weights, state, slots)
-        return low_rank.apply(out, x, weights, state, slots, self.card, self._workspace)
+        return low_rank.apply(
+            out, x, weights, state, slots, self.card, self._workspace, self.deterministic
+        )
 
     def rope_cache(
         self, qkv: Tensor, cache: Tensor, kv_heads: int, angles: Tensor, batch: Batch
@@ -149,20 +229,18 @@ class CudaBackend(ReferenceBackend):
         op(qkv, cache, kv_heads, angles, batch)
 
     def attention(self, batch: Batch) -> Attend:
-        if self.attention_kind == "triton":
-            return attention.prepare(batch, self.card, self._workspace)
-        if self.attention_kind == "xformers":
-            return XformersAttention(batch, self.card.splits)
-        return super().attention(batch)
+        if self.attention_kind == "torch":
+            return super().attention(batch)
+        ours = PagedAttention(batch, self.card, self._workspace, self.deterministic)
+        theirs = XformersAttention(batch, self.step_tokens, self.card.splits)
+        decoders = theirs.decoders if self.attention_kind == "xformers" else ours.decoders
+        prompts = ours.prompts if self.attention_kind == "triton" else theirs.prompts
+        return attend_apart(batch, decoders, prompts)
 
     def sample(self, results: Tensor, logits: Tensor, batch: Batch) -> None:
         if "sample" in self.failed:
             return super().sample(results, logits, batch)
         return sampling.sample(results, logits, batch, self._workspace)
-
-
-def _kernels(data: Packed) -> list[str]:
-    return [data.scheme, *["order"] * (data.order is not None)]
 
 
 def _multiply(out: Tensor, x: Tensor, weight: Tensor, addend: Tensor | None) -> None:

@@ -1,93 +1,75 @@
-"""Products with packed weights.
+"""Packed weights on a card: int4's layout there, and how kernels widen codes in registers."""
 
-Few tokens wait for memory, so one kernel widens the codes in registers as it multiplies. Many wait
-for the tensor cores, so a block of rows is widened once, and cuBLAS multiplies it.
-"""
+from dataclasses import dataclass, replace
 
 import torch
+import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastgen._backends.cuda import rowwise
-from fastgen._backends.cuda.card import Card, Workspace
 from fastgen._quantized import packed
-from fastgen._quantized.packed import GROUP, Packed
+from fastgen._quantized.packed import GROUP, Packed, join_nibbles, split_nibbles
 
-# The most tokens that go through `multiply`, with tensor cores and without.
-FUSED_TOKENS, SLOW_FUSED_TOKENS = 256, 16
-WIDENED_ELEMENTS = 1 << 24
 ZERO_STEPS = tl.constexpr(packed.ZERO_STEPS)
+PTX = tl.constexpr(not triton.knobs.runtime.interpret and not torch.version.hip)
+# ($2 - $1) * $3 for two values. Before Hopper, bfloat16 has only the multiply-add.
+_FLOAT16 = tl.constexpr("{.reg .b32 x; sub.rn.f16x2 x, $2, $1; mul.rn.f16x2 $0, x, $3;}")
+_BFLOAT16 = tl.constexpr(
+    "{.reg .b32 x, minus_one, zero; mov.b32 minus_one, 0xbf80bf80; mov.b32 zero, 0x80008000;"
+    "fma.rn.bf16x2 x, $1, minus_one, $2; fma.rn.bf16x2 $0, x, $3, zero;}"
+)
 
 
-def multiply(
-    out: Tensor, x: Tensor, weight: Packed, levels: Tensor, addend: Tensor | None,
-    card: Card, workspace: Workspace,
-) -> None:  # fmt: skip
-    """x weight^T + addend, through SwiGLU if `out` is half as wide. `x` is in the codes' order.
+@dataclass(frozen=True)
+class Interleaved(Packed):
+    """int4 with each group's codes in the order that the tensor cores take them.
 
-    Where there are too few programs to fill the card, each takes a part of the inputs, and a second
-    kernel adds the parts in a fixed order.
+    A group is four 32-bit words, one for each thread that shares its row. Word t has the code of
+    input 8 j + 2 t + h in nibble j of its half h, so one shift and one mask widen two neighbours.
+    Rows are padded to a multiple of four groups, whose zeros are read as one word.
     """
-    (tokens, cols), rows = x.shape, len(weight)
-    if not card.has_tensor_cores(x.dtype):
-        tile, height, step, stages = 16, 32, 64, 1
-    else:
-        tile, height = min(max(triton.next_power_of_2(tokens), 16), 64), 64
-        step = 256 if tile == 16 and weight.scheme == "int4" else 128
-        stages = 4 if card.shared_memory >= 160 << 10 else 2
-    grid = triton.cdiv(tokens, tile), triton.cdiv(rows, height)
-    splits = card.splits(triton.cdiv(grid[0] * grid[1], 2), cols // 4)
-    splits = min(splits, rowwise.MAX_PARTS)
-    whole = splits == 1 and out.shape[1] == rows
-    parts = out if whole else workspace.take((splits * tokens, rows), torch.float32)
-    _multiply[(*grid, splits)](
-        parts, x, weight.codes, weight.scales, weight.zeros, levels, addend if whole else None,
-        parts.stride(0), tokens, rows, cols, weight.width, weight.scheme, GROUP[weight.scheme],
-        tile, height, step, num_stages=stages,
-    )  # fmt: skip
-    if not whole:
-        rowwise.add_parts(out, parts.view(splits, tokens, rows), addend)
+
+    def dequantize(self) -> Tensor:
+        codes = split_nibbles(self.codes).unflatten(1, (-1, 8, 4)).mT.flatten(1)
+        return Packed.dequantize(replace(self, codes=join_nibbles(codes)))
+
+
+def for_card(block: Packed) -> Packed:
+    """The same weights, in the layout that the kernels read."""
+    if block.scheme != "int4":
+        return block
+    groups = block.scales.shape[1]
+    codes, scales, zeros = (
+        F.pad(t, (0, -groups % 4 * t.shape[1] // groups)) for t in block.tensors
+    )
+    codes = join_nibbles(split_nibbles(codes).unflatten(1, (-1, 4, 8)).mT.flatten(1))
+    order = block.order
+    if order is not None:
+        order = F.pad(order, (0, -block.width % 128), value=-1)
+    return Interleaved(block.scheme, block.cols, codes, scales, zeros, order)
+
+
+def operands(weight: Tensor | Packed) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """The codes, scales and zeros, as `weights_of` reads them."""
+    if isinstance(weight, Tensor):
+        return weight, None, None
+    if weight.zeros is None:
+        return weight.codes, weight.scales, None
+    return weight.codes.view(torch.int32), weight.scales, weight.zeros.view(torch.int32)
 
 
 def widen(out: Tensor, weight: Packed, levels: Tensor) -> Tensor:
     """Fills `out` [rows, n] with the weights of each row's first n codes."""
     (rows, cols), height, step = out.shape, 16, 256
     _widen[triton.cdiv(cols, step), triton.cdiv(rows, height)](
-        out, weight.codes, weight.scales, weight.zeros, levels,
+        out, *operands(weight), levels,
         rows, cols, weight.width, weight.scheme, GROUP[weight.scheme], height, step,
     )  # fmt: skip
     return out
 
 
-@triton.jit(do_not_specialize=["tokens"])
-def _multiply(
-    out: tl.tensor, x: tl.tensor, codes: tl.tensor, scales: tl.tensor, zeros: tl.tensor,
-    levels: tl.tensor, addend: tl.tensor, out_stride: int, tokens: int, rows: int,
-    COLS: tl.constexpr, WIDTH: tl.constexpr, SCHEME: tl.constexpr, GROUP: tl.constexpr,
-    TOKENS: tl.constexpr, HEIGHT: tl.constexpr, STEP: tl.constexpr,
-) -> None:  # fmt: skip
-    token = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
-    row = tl.program_id(1) * HEIGHT + tl.arange(0, HEIGHT)
-    held = tl.minimum(row, rows - 1).to(tl.int64)  # reading the last row again needs no mask
-    steps = tl.cdiv(COLS, STEP)
-    split, splits = tl.program_id(2), tl.num_programs(2)
-    # The weights are the left operand, which alone the tensor cores can take from registers.
-    sums = tl.zeros((HEIGHT, TOKENS), tl.float32)
-    for step in range(split * steps // splits, (split + 1) * steps // splits):
-        column = step * STEP + tl.arange(0, STEP)
-        inside = (token < tokens)[None, :] & (column < COLS)[:, None]
-        inputs = tl.load(x + token[None, :] * COLS + column[:, None], inside, other=0)
-        weights = _weights(codes, scales, zeros, levels, held, step, WIDTH, SCHEME, GROUP, STEP)
-        sums = tl.dot(weights.to(inputs.dtype), inputs, sums, input_precision="ieee")
-    inside = (token < tokens)[None, :] & (row < rows)[:, None]
-    if addend is not None:
-        sums += tl.load(addend + token[None, :] * rows + row[:, None], inside).to(tl.float32)
-    places = (split * tokens + token).to(tl.int64)[None, :] * out_stride + row[:, None]
-    tl.store(out + places, sums.to(out.dtype.element_ty), inside)
-
-
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
 def _widen(
     out: tl.tensor, codes: tl.tensor, scales: tl.tensor, zeros: tl.tensor, levels: tl.tensor,
     rows: int, COLS: tl.constexpr, WIDTH: tl.constexpr, SCHEME: tl.constexpr, GROUP: tl.constexpr,
@@ -95,33 +77,97 @@ def _widen(
 ) -> None:  # fmt: skip
     step, row = tl.program_id(0), tl.program_id(1) * HEIGHT + tl.arange(0, HEIGHT)
     held, column = tl.minimum(row, rows - 1).to(tl.int64), step * STEP + tl.arange(0, STEP)
-    weights = _weights(codes, scales, zeros, levels, held, step, WIDTH, SCHEME, GROUP, STEP)
+    weights = weights_of(
+        codes, scales, zeros, levels, held, step, out.dtype.element_ty, WIDTH, SCHEME, GROUP, STEP
+    )
     inside = (row < rows)[:, None] & (column < COLS)[None, :]
-    tl.store(out + row[:, None] * COLS + column[None, :], weights.to(out.dtype.element_ty), inside)
+    tl.store(out + row[:, None] * COLS + column[None, :], weights, inside)
 
 
 @triton.jit
-def _weights(
+def weights_of(
     codes: tl.tensor, scales: tl.tensor, zeros: tl.tensor, levels: tl.tensor, row: tl.tensor,
-    step: int, WIDTH: tl.constexpr, SCHEME: tl.constexpr, GROUP: tl.constexpr, STEP: tl.constexpr,
+    step: int, DTYPE: tl.constexpr, WIDTH: tl.constexpr, SCHEME: tl.constexpr, GROUP: tl.constexpr,
+    STEP: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """float32 [rows, STEP], equal to `Packed.dequantize`'s. They are zero past WIDTH."""
-    shape: tl.constexpr = (row.shape[0], STEP // GROUP, GROUP)
-    scale = _piece(scales, row, step, WIDTH // GROUP, STEP // GROUP).to(tl.float32)[:, :, None]
-    if SCHEME == "int8":
-        weights = tl.reshape(floats_of(_piece(codes, row, step, WIDTH, STEP)), shape) * scale
+    """The `step`-th STEP weights of each row, in DTYPE. They are zero past WIDTH."""
+    if SCHEME == "dense":
+        weights = _piece(codes, row, step, WIDTH, STEP)
     else:
-        pairs = _piece(codes, row, step, WIDTH // 2, STEP // 2).to(tl.int32)
-        code = tl.reshape(tl.join(pairs & 15, pairs >> 4), shape)
-        if SCHEME == "nf4":
+        shape: tl.constexpr = (row.shape[0], STEP // GROUP, GROUP)
+        scale = _piece(scales, row, step, WIDTH // GROUP, STEP // GROUP)[:, :, None]
+        if SCHEME == "int8":
+            weights = tl.reshape(floats_of(_piece(codes, row, step, WIDTH, STEP)), shape) * scale
+        elif SCHEME == "nf4":
+            pairs = _piece(codes, row, step, WIDTH // 2, STEP // 2).to(tl.int32)
+            code = tl.ravel(tl.join(pairs & 15, pairs >> 4))
             # A flat gather reads shared memory, and leaves each value in its thread.
-            level = tl.gather(tl.load(levels + tl.arange(0, 16)), tl.ravel(code), 0)
+            level = tl.gather(tl.load(levels + tl.arange(0, 16)), code, 0)
             weights = tl.reshape(level, shape) * scale
         else:
-            zero = _piece(zeros, row, step, WIDTH // GROUP, STEP // GROUP).to(tl.float32)
-            biased = (code << 19 | 0x41800000).to(tl.float32, bitcast=True)  # 16 + code
-            weights = biased * scale - (16 + zero / ZERO_STEPS)[:, :, None] * scale
-    return tl.reshape(weights, (row.shape[0], STEP))
+            words = _piece(codes, row, step, WIDTH // 8, STEP // 8)
+            zero = _piece(zeros, row, step, WIDTH // GROUP // 4, STEP // GROUP // 4)
+            weights = _int4(words, zero, scale, DTYPE)
+    return tl.reshape(weights, (row.shape[0], STEP)).to(DTYPE)
+
+
+@triton.jit
+def _int4(words: tl.tensor, zeros: tl.tensor, scale: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """[rows, groups, 32], from words of eight codes and of four zeros.
+
+    code - zero / 8 is found exactly, as (31 - zero / 8) - (31 - code): both lie below 32, where
+    even bfloat16 holds eighths, and the second takes no more than flipping mantissa bits.
+    """
+    HALF: tl.constexpr = tl.bfloat16 if tl.bfloat16 == DTYPE else tl.float16
+    rows: tl.constexpr = scale.shape[0]
+    groups: tl.constexpr = scale.shape[1]
+    words = tl.reshape(words, (rows, groups, 4))
+    even = tl.join(_pair(words, 0, HALF), _pair(words, 2, HALF))
+    odd = tl.join(_pair(words, 1, HALF), _pair(words, 3, HALF))
+    turned = tl.reshape(tl.permute(tl.join(even, odd), (0, 1, 4, 5, 2, 3)), (rows, groups, 32))
+    first, second = _byte(zeros, 0), _byte(zeros, 1)
+    biased = tl.join(tl.join(first, _byte(zeros, 2)), tl.join(second, _byte(zeros, 3)))
+    biased = tl.reshape(biased, (rows, groups, 1))
+    top = (biased * (-1 / ZERO_STEPS) + (2.0**23 / ZERO_STEPS + 31)).to(HALF)
+    if PTX and DTYPE == HALF:  # left alone, the compiler pairs other weights, and moves them all
+        weights = tl.inline_asm_elementwise(
+            _BFLOAT16 if tl.bfloat16 == HALF else _FLOAT16,
+            "=r,r,r,r", [turned, top, scale.to(HALF)], top.dtype, is_pure=True, pack=2,
+        )  # fmt: skip
+    else:
+        weights = (top - turned).to(DTYPE) * scale.to(DTYPE)
+    return weights
+
+
+@triton.jit
+def _pair(words: tl.tensor, NIBBLE: tl.constexpr, HALF: tl.constexpr) -> tl.tensor:
+    """31 - code, for one nibble of both halves of each word."""
+    PLACE: tl.constexpr = 3 if tl.bfloat16 == HALF else 6  # of the units, in a number from 16 to 32
+    THIRTY_ONES: tl.constexpr = 0x41F841F8 if tl.bfloat16 == HALF else 0x4FC04FC0
+    MASK: tl.constexpr = 0x000F000F << PLACE
+    moved = words << PLACE - 4 * NIBBLE if PLACE > 4 * NIBBLE else words >> 4 * NIBBLE - PLACE
+    if PTX:  # in one instruction, where the compiler takes two
+        low, high = tl.inline_asm_elementwise(
+            "{.reg .b32 x; lop3.b32 x, $2, $3, $4, 0x6a; mov.b32 {$0, $1}, x;}",
+            "=h,=h,r,r,r", [moved, MASK, THIRTY_ONES], (tl.int16, tl.int16), is_pure=True, pack=1,
+        )  # fmt: skip
+    else:
+        both = moved & MASK ^ THIRTY_ONES
+        low, high = both.to(tl.int16), (both >> 16).to(tl.int16)
+    return tl.join(low, high).to(HALF, bitcast=True)
+
+
+@triton.jit
+def _byte(words: tl.tensor, BYTE: tl.constexpr) -> tl.tensor:
+    """2^23 + one byte of each word, as float32."""
+    if PTX:
+        bits = tl.inline_asm_elementwise(
+            "prmt.b32 $0, $1, 0x4B000000, $2;",
+            "=r,r,r", [words, 0x7440 + BYTE], tl.int32, is_pure=True, pack=1,
+        )  # fmt: skip
+    else:
+        bits = words >> 8 * BYTE & 255 | 0x4B000000
+    return bits.to(tl.float32, bitcast=True)
 
 
 @triton.jit

@@ -36,7 +36,7 @@ def swiglu(out: Tensor, both: Tensor) -> None:
 
 
 def add_parts(out: Tensor, parts: Tensor, addend: Tensor | None) -> None:
-    """Sums `parts` [n, tokens, rows] and `addend`, through SwiGLU if `out` is half as wide."""
+    """Sums `parts` [n, tokens, rows] in order, and `addend`. SwiGLU if `out` is half as wide."""
     (count, tokens, rows), width, block = parts.shape, out.shape[1], BLOCK // 2
     _add_parts[(triton.cdiv(tokens * width, block),)](
         out, parts, addend, out.stride(0), tokens, count, width, rows, block, MAX_PARTS
@@ -60,7 +60,7 @@ def rope_cache(qkv: Tensor, cache: Tensor, kv_heads: int, angles: Tensor, batch:
     )  # fmt: skip
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["first_id", "ids"])
 def _embed(
     out: tl.tensor, table: tl.tensor, scales: tl.tensor, history: tl.tensor, slots: tl.tensor,
     positions: tl.tensor, state_stride: int, first_id: int, ids: int,
@@ -103,8 +103,12 @@ def _swiglu(
     inside, gates = columns < WIDTH, both + token * 2 * WIDTH + columns
     gate = tl.load(gates, inside, other=0).to(tl.float32)
     up = tl.load(gates + WIDTH, inside, other=0).to(tl.float32)
-    value = gate / (1 + tl.exp(-gate)) * up
-    tl.store(out + token * stride + columns, value.to(out.dtype.element_ty), inside)
+    tl.store(out + token * stride + columns, (silu(gate) * up).to(out.dtype.element_ty), inside)
+
+
+@triton.jit
+def silu(x: tl.tensor) -> tl.tensor:
+    return x / (1 + tl.exp(-x))
 
 
 @triton.jit(do_not_specialize=["tokens", "count"])
@@ -112,16 +116,18 @@ def _add_parts(
     out: tl.tensor, parts: tl.tensor, addend: tl.tensor, stride: int, tokens: int, count: int,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, MAX_PARTS: tl.constexpr,
 ) -> None:  # fmt: skip
-    flat, part = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, MAX_PARTS)[:, None]
+    flat = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     token, columns, inside = flat // WIDTH, flat % WIDTH, flat < tokens * WIDTH
-    value = tl.full((BLOCK,), 0, tl.float32)
+    value, size = tl.full((BLOCK,), 0, tl.float32), tl.cast(tokens, tl.int64) * ROWS
     for half in tl.static_range(ROWS // WIDTH):
-        places = token * ROWS + half * WIDTH + columns
-        terms = tl.load(parts + part * tokens * ROWS + places, (part < count) & inside, other=0)
-        total = tl.sum(terms, 0)
+        places, total = token * ROWS + half * WIDTH + columns, tl.full((BLOCK,), 0, tl.float32)
+        for first in range(0, count, MAX_PARTS):
+            for i in tl.static_range(MAX_PARTS):  # unrolled, so that the loads overlap
+                wanted = inside & (first + i < count)
+                total += tl.load(parts + (first + i) * size + places, wanted, other=0)
         if addend is not None:
             total += tl.load(addend + places, inside, other=0).to(tl.float32)
-        value = value / (1 + tl.exp(-value)) * total if half else total
+        value = silu(value) * total if half else total
     tl.store(out + token * stride + columns, value.to(out.dtype.element_ty), inside)
 
 

@@ -14,6 +14,7 @@ struct Exchange {
   i64 file;  // each rank holds a lock on the byte at its number, which its death releases
   float* x;  // [rows, width], or for `join_parts` [rows, ranks * width]
   i64 rows, width;
+  double timeout;  // seconds
 
   i64 round() const { return rounds[rank].taken.load(std::memory_order_relaxed); }
   float* slot(i64 round, i64 owner) const {
@@ -45,7 +46,8 @@ OP(meet, Exchange) {
     for (int spins = 0; absent(); relax(spins)) {
       auto waited = steady_clock::now() - start;
       if (waited < milliseconds(20)) continue;
-      if ((!alive(a, other) || waited > minutes(30)) && absent()) throw Failure::LOST_RANK;
+      if (!alive(a, other) && absent()) throw Failure::LOST_RANK;
+      if (waited > duration<double>(a.timeout) && absent()) throw Failure::LATE_RANK;
       std::this_thread::sleep_for(microseconds(200));
     }
   }

@@ -8,7 +8,7 @@
 #include "simd.h"
 
 // An op may throw one of these, or std::bad_alloc. The rest of its list is then left out.
-enum class Failure { NONE, NO_MEMORY, LOST_RANK, BAD_READ };
+enum class Failure { NONE, NO_MEMORY, LOST_RANK, BAD_READ, LATE_RANK };
 
 // Spins briefly, then gives the core away: there may be more threads than cores.
 INLINE void relax(int& spins) {

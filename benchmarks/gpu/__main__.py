@@ -1,0 +1,108 @@
+"""Checks, tests and times the CUDA back end on this machine's GPU, most important first.
+
+Each result is in the output folder as soon as it is known. It needs no network and no weights.
+"""
+
+import argparse
+import os
+import sys
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+
+from benchmarks.gpu import timing
+from benchmarks.gpu.journal import ROOT, Journal
+from fastgen import FastGenError, _checks, _choose, _host
+from fastgen._backends import xformers_attention
+from fastgen._bench import report
+from fastgen._bench.source import shape_of
+from fastgen._options import Options
+
+# In order, with the most seconds that each may take.
+PARTS = {
+    "self-check": 150, "default": 150, "tests": 180, "deterministic": 100, "int4": 60,
+    "triton": 60, "xformers": 60, "transformers": 90, "int8": 60, "nf4": 60, "int8-cache": 60,
+    "lora": 60, "layers": 90,
+}  # fmt: skip
+TESTS = [*sorted(ROOT.glob("tests/ops/test_*.py")), *sorted(ROOT.glob("tests/cuda/test_*.py"))]
+# The markers are named here for a machine without pytest-timeout.
+PYTEST = ["-m", "pytest", "-q", "-pno:cacheprovider", "-omarkers=slow\ntimeout", "-mnot slow"]
+PYTEST += ["-kcuda", "-pbenchmarks.gpu.failures_at_once", "--tb=short", "--disable-warnings"]
+NO_TESTS = 5  # pytest's status where a file has nothing for CUDA
+PROCESS_BYTES = 8 << 30  # of the card, for each of the processes that run side by side
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Exits 1 if anything failed or was left out."""
+    given = _parser().parse_args(argv)
+    if given.device != "cpu" and not torch.cuda.is_available():
+        print("torch finds no GPU: run this where there is one, with CUDA torch", file=sys.stderr)
+        return 2
+    try:
+        for name in ("seconds", *timing.SIZES):
+            _checks.integer("--" + name.replace("_", "-"), getattr(given, name), 1)
+        head_dim, device = shape_of(given.model).head_dim, _choose.pick_device(given.device, "auto")
+        journal = Journal(given.out, time.monotonic() + given.seconds)
+    except FastGenError as error:
+        print(error, file=sys.stderr)
+        return 2
+    journal.add("machine", hardware=report.hardware(device), versions=report.versions())
+    parts = [name for name in PARTS if name in given.parts]
+    if problem := _xformers_problem(head_dim, device):
+        journal.add("xformers", gap=f"{problem}, so neither its kernels nor `auto` on them ran")
+        parts = [name for name in parts if name != "xformers"]
+    for name in parts:
+        _run(name, parts, given, device, journal)
+    print(journal.summary(), flush=True)
+    return int(journal.incomplete)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("python -m benchmarks.gpu", description=__doc__)
+    add = parser.add_argument
+    add("out", metavar="OUT", type=Path, help="a folder; a second run adds to what is there")
+    add("--parts", nargs="+", choices=PARTS, default=list(PARTS), help="default: all")
+    add("--seconds", type=int, default=570, help="for all parts together (default: %(default)s)")
+    add("--tests", type=Path, nargs="+", default=TESTS, help="files, of which CUDA's tests run")
+    timing.add_flags(parser)
+    return parser
+
+
+def _xformers_problem(head_dim: int, device: torch.device) -> str | None:
+    if device.type == "cpu":
+        return xformers_attention.import_problem()
+    dtype = _choose.pick_dtype(Options(), device, torch.bfloat16)
+    capability = torch.cuda.get_device_capability(device)
+    return xformers_attention.flash_problem(head_dim, dtype, capability)
+
+
+def _run(
+    name: str, parts: list[str], given: argparse.Namespace, device: torch.device, journal: Journal
+) -> None:
+    """Each command has its own process, since one bad access ends all of a process's work."""
+    deadline, timer = time.monotonic() + PARTS[name], ["-m", timing.__name__, *timing.flags(given)]
+    if name == "self-check":  # side by side, these also compile what the timings will run
+        variants = [v for v in timing.VARIANTS if v in parts] or ["default"]
+        commands = {f"self-check {v}": [*timer, v, "--check-only"] for v in variants}
+    elif name == "tests":
+        commands = {os.path.relpath(f, ROOT): [*PYTEST, str(f.resolve())] for f in given.tests}
+    else:
+        commands = {name: [*timer, name]}
+    workers = _host.usable_cores()
+    if device.type == "cuda":
+        memory = torch.cuda.get_device_properties(device).total_memory
+        workers = min(workers, max(memory // PROCESS_BYTES, 1))
+    fine = (0, NO_TESTS) if name == "tests" else (0,)
+    with ThreadPoolExecutor(workers) as pool:
+        try:
+            list(pool.map(lambda part: journal.run(part, commands[part], deadline, fine), commands))
+        except KeyboardInterrupt:
+            journal.deadline = 0  # or the commands that wait would still start
+            raise
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,85 @@
+"""The output folder: results.jsonl and log.txt grow a line at a time, and summary.txt follows."""
+
+import json
+import os
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from benchmarks.gpu.summary import summarize
+from fastgen._bench import files
+
+ROOT = Path(__file__).parents[2]
+RESULT = "result: "  # begins a line of a command's output that holds one, as JSON
+ENVIRONMENT = {"PYTHONUNBUFFERED": "1", "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+
+
+class Journal:
+    def __init__(self, folder: Path, deadline: float) -> None:
+        files.make_folder("OUT", folder)
+        files.check_file("OUT", folder / "results.jsonl")
+        self._folder, self.deadline, self._lock = folder, deadline, threading.RLock()
+        self.incomplete, self._entries = False, list[dict[str, Any]]()
+        with suppress(FileNotFoundError):
+            text = (folder / "results.jsonl").read_text()
+            *whole, cut = text.split("\n")
+            self._entries = [json.loads(line) for line in whole]
+            os.truncate(folder / "results.jsonl", len(text) - len(cut))
+
+    def add(self, part: str, **facts: Any) -> None:
+        with self._lock:
+            self._entries.append(entry := {"part": part} | facts)
+            self.incomplete |= bool(facts.get("failure")) or "gap" in facts
+            self._append("results.jsonl", json.dumps(entry))
+            (draft := self._folder / ".summary").write_text(self.summary() + "\n")
+            draft.replace(self._folder / "summary.txt")
+
+    def summary(self) -> str:
+        return summarize(self._entries)
+
+    def run(self, part: str, arguments: list[str], deadline: float, fine: Sequence[int]) -> None:
+        """Gives Python these arguments, and ends it at the earlier of the two deadlines."""
+        start, last = time.monotonic(), ""
+        if (limit := min(deadline, self.deadline) - start) <= 0:
+            return self.add(part, gap="no time was left to start it: name it in --parts")
+        self.add(part, started=True)
+        with subprocess.Popen(
+            [sys.executable, *arguments], cwd=ROOT, env=os.environ | ENVIRONMENT,
+            stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace",
+        ) as process:  # fmt: skip
+            (timer := threading.Timer(limit, _kill, [process.pid])).start()
+            try:
+                for line in process.stdout or ():
+                    self._append("log.txt", f"[{part}] {line.rstrip()}")
+                    last = line.strip() or last
+                    if line.startswith(RESULT) and line.endswith("\n"):
+                        self.add(part, **json.loads(line.removeprefix(RESULT)))
+                status = process.wait()
+            finally:
+                timer.cancel()
+                if process.poll() is None:
+                    _kill(process.pid)
+        seconds = time.monotonic() - start
+        cause = f"out of time after {limit:.0f} s" if seconds >= limit else f"exit status {status}"
+        failure = None if status in fine else f"{cause}: {last[:200]}"
+        print(f"{part}, {seconds:.0f} s: {failure or 'ok'}", file=sys.stderr, flush=True)
+        return self.add(part, failure=failure, seconds=seconds)
+
+    def _append(self, name: str, line: str) -> None:
+        with self._lock, (self._folder / name).open("a", encoding="utf-8") as file:
+            print(line, file=file)
+
+
+def _kill(pid: int) -> None:
+    """Its children too, which would hold its output open."""
+    with suppress(psutil.NoSuchProcess):
+        for process in [*(parent := psutil.Process(pid)).children(recursive=True), parent]:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()

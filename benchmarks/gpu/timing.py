@@ -1,0 +1,217 @@
+"""Times one variant of the engine on random weights, and prints each result as it comes."""
+
+import argparse
+import functools
+import json
+import os
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from benchmarks.gpu.journal import RESULT
+from benchmarks.gpu.summary import JOB
+from benchmarks.gpu.with_transformers import decode_rates
+from fastgen import FastGenError, GenArgs, _assemble, _choose, mp_utils
+from fastgen._adapters import Adapter
+from fastgen._bench import limits, sweep
+from fastgen._bench.cost import cost_of
+from fastgen._bench.source import shape_of
+from fastgen._bench.trial import Point, Workload
+from fastgen._cli.bench import _sizes
+from fastgen._model_args import ModelArgs, tensor_shapes
+from fastgen._options import Options
+from fastgen._quantized.packed import Packed
+from fastgen._quantizing import quantized
+from fastgen._random_weights import RandomWeights
+from fastgen._scheduling.request import Request
+
+VARIANTS: dict[str, dict[str, Any]] = {
+    "default": {},
+    "deterministic": {"deterministic": True},
+    **{scheme: {"quantize": scheme} for scheme in ("int4", "int8", "nf4")},
+    **{kind: {"attention": kind} for kind in ("triton", "xformers")},
+    "int8-cache": {"kv_dtype": "int8"},
+    "lora": {},
+    "layers": {"offload": "layers"},
+}
+SIZES = {
+    "prompt_length": (128, "of each sequence in a batch"),
+    "output_length": (64, "the decode steps that are timed"),
+    "rounds": (3, "of each point, after one that compiles"),
+    "context": (131_072, "in place of the model's own; this is Llama 3.1's"),
+    "long_length": (32_000, "of the longest prompt; an eighth of it is timed too"),
+    "crowd": (64, "the batch around that prompt"),
+    "job_prompts": (1000, "the job's size"),
+    "job_prompt_length": (512, "each of its prompts"),
+    "job_output_length": (256, "each of its answers"),
+}
+LORA_RANK, OFFLOADED_STEPS = 16, 4
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--model", default="llama-3-8b", help="a shape or a config (default: %(default)s)")
+    add("--device", default="cuda", help="cpu rehearses the script, on the cpu back end")
+    add("--batch-sizes", type=_sizes, default="1,32,256", help="default: %(default)s")
+    for name, (default, text) in SIZES.items():
+        flag, shown = "--" + name.replace("_", "-"), f"{text} (default: {default})"
+        add(flag, type=int, default=default, metavar="N", help=shown)
+
+
+def flags(given: argparse.Namespace) -> list[str]:
+    """Those of `add_flags`, for a process in another folder."""
+    model = os.path.abspath(given.model) if os.path.exists(given.model) else given.model
+    values = {name: getattr(given, name) for name in ("device", *SIZES)}
+    values |= {"model": model, "batch_sizes": ",".join(map(str, given.batch_sizes))}
+    return [f"--{name.replace('_', '-')}={value}" for name, value in values.items()]
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    add_flags(parser := argparse.ArgumentParser())
+    parser.add_argument("variant", choices=[*VARIANTS, "transformers"])
+    parser.add_argument("--check-only", action="store_true", help="start a model of three layers")
+    given = parser.parse_args(argv)
+    shape = replace(shape_of(given.model), max_seq_len=given.context)
+    try:
+        mp_utils._join(device := _choose.pick_device(given.device, "auto"))
+        if given.variant == "transformers":
+            for batch, rate in decode_rates(given, shape, device):
+                _report(f"batch {batch}", tokens_per_s=rate)
+            return 0
+        workload = _start(given, replace(shape, n_layers=3) if given.check_only else shape, device)
+        with closing(workload.engine) as engine:
+            ops = engine.runner.ops
+            print(f"{ops.describe()}, for a batch of {engine.scheduler.max_batch}")
+            if not given.check_only:
+                _time(given, workload)
+        # Timings that fell back on other kernels are kept, but must not pass for the real ones.
+        if failed := [f"{name} ({why})" for name, why in ops.verdicts.items() if why]:
+            raise FastGenError(f"these failed the self-check: {'; '.join(failed)}")
+    except FastGenError as error:
+        print(error, file=sys.stderr)
+        return 2
+    return 0
+
+
+def _report(point: str, **figures: Any) -> None:
+    print(RESULT + json.dumps({"point": point} | figures), flush=True)
+
+
+class _RandomCodes:
+    """Random quantized weights. Rounding billions would take minutes, so a few rows repeat."""
+
+    def __init__(self, shape: ModelArgs, scheme: str | None) -> None:
+        self._source = source = quantized(RandomWeights(shape), scheme)
+        self.args, self.dtype, self.schemes = shape, source.dtype, source.schemes
+        self._shapes = tensor_shapes(shape)
+
+    def read(
+        self, name: str, rows: range | None = None, cols: range | None = None
+    ) -> torch.Tensor | Packed:
+        if name not in self.schemes:
+            return self._source.read(name, rows, cols)
+        rows = range(self._shapes[name][0]) if rows is None else rows
+        few = self._source.read(name, rows[:16], cols)
+        return few[torch.arange(len(rows)) % len(few)]
+
+
+class _Workload(Workload):
+    longest = 0  # if set, the length of the first prompt
+
+    def requests(self, point: Point) -> list[Request]:
+        first, *rest = super().requests(point)
+        if self.longest:
+            (long,) = super().requests(Point(1, self.longest, point.output_length, point.replay))
+            first = replace(long, limit=long.limit + first.limit - first.prompt_length)
+        return [first, *rest]
+
+
+def _start(given: argparse.Namespace, shape: ModelArgs, device: torch.device) -> _Workload:
+    settings = dict(VARIANTS[given.variant])
+    scheme = settings.pop("quantize", None)
+    if device.type == "cpu":
+        settings.pop("attention", None)
+    if given.variant == "layers":  # half of the weights, or all of a model that is only checked
+        settings["weight_budget"] = max(shape.n_params * (1 + 2 * given.check_only), 1 << 26)
+    if given.check_only:
+        settings |= {"max_batch": 1, "kv_cache_tokens": 64}
+    elif (most := max(given.crowd, *given.batch_sizes)) > (64 if device.type == "cpu" else 256):
+        settings["max_batch"] = most
+    adapters = []
+    if given.variant == "lora":
+        noise = functools.cache(lambda *sizes: torch.randn(sizes) / 100)
+        pairs = {
+            name: (noise(LORA_RANK, sizes[1]), noise(sizes[0], LORA_RANK))
+            for name, sizes in tensor_shapes(shape).items()
+            if name.startswith("layers.") and len(sizes) == 2
+        }
+        adapters.append(Adapter(pairs, b""))
+    parts = _assemble.start(
+        _RandomCodes(shape, scheme), Options(**settings), device, False, adapters
+    )
+    parts.engine.keep(adapters)
+    return _Workload(parts, GenArgs(), adapter=next(iter(adapters), None))
+
+
+def _time(given: argparse.Namespace, workload: _Workload) -> None:
+    """With the default sampling, replayed, unless a point's name says otherwise."""
+    runner, variant = workload.engine.runner, given.variant
+    cost, limit = cost_of(runner, workload.adapter), limits.measure(runner.ops)
+    # A streamed step takes a quarter of a second.
+    rounds, steps = (
+        (1, OFFLOADED_STEPS) if variant == "layers" else (given.rounds, given.output_length)
+    )
+
+    def point(
+        name: str, batch: int, length: int = given.prompt_length, replay: bool = True
+    ) -> None:
+        workload.check(timed := Point(batch, length, steps, replay))
+        workload.run(replace(timed, output_length=1))
+        row = sweep.summarize(timed, [workload.run(timed) for _ in range(rounds)], cost, limit)
+        prefill = {} if workload.longest else {"prefill_tokens_per_s": row.prefill_tokens_per_s}
+        figures = {"tokens_per_s": row.decode_tokens_per_s, "rounds": row.decode_rounds}
+        _report(name, **figures, **prefill, bandwidth=row.decode_bytes_share)
+
+    first, *others = given.batch_sizes
+    point(f"batch {first}", first)
+    if variant in ("default", "deterministic", "triton"):
+        _job(given, workload)
+    for batch in others[:1] if variant == "layers" else others:
+        point(f"batch {batch}", batch)
+    if variant in ("default", "deterministic", "triton", "xformers", "int8-cache"):
+        for length in (max(given.long_length // 8, 1), given.long_length):
+            point(f"batch 1 after {length}", 1, length)
+        point(f"batch {given.crowd}", given.crowd)
+        workload.longest = given.long_length
+        point(f"batch {given.crowd}, one after {given.long_length}", given.crowd)
+        workload.longest = 0
+    if variant == "default":
+        for batch in given.batch_sizes:
+            point(f"batch {batch}, eager", batch, replay=False)
+        workload._args = GenArgs(temperature=0)
+        for batch in given.batch_sizes:
+            point(f"batch {batch}, greedy", batch)
+
+
+def _job(given: argparse.Namespace, workload: _Workload) -> None:
+    """From submission to the last token, with the capture of each graph that it needs."""
+    engine, answer = workload.engine, given.job_output_length
+    requests = workload.requests(Point(given.job_prompts, given.job_prompt_length, answer, True))
+    for request in requests:
+        request.limit = request.prompt_length + answer
+    start = time.perf_counter()
+    engine.submit(requests)
+    engine.run_until(lambda: all(request.finish_reason for request in reversed(requests)))
+    seconds, tokens = time.perf_counter() - start, sum(request.delivered for request in requests)
+    _report(
+        JOB, tokens_per_s=tokens / seconds, seconds=seconds, max_batch=engine.scheduler.max_batch
+    )
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,101 @@
+"""How attention shares a long sequence out: its keys are cut into parts at fixed positions.
+
+The first 16 parts have 256 keys each, and every doubling of the length after that adds 8 longer
+ones. A part's softmax starts from nothing, and parts are merged in order. So whoever computes them,
+one program or many, the bits are the same.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+SHORTEST = tl.constexpr(256)
+PER_DOUBLING = tl.constexpr(8)
+MOST = tl.constexpr(128)  # more than the longest context has
+NO_SCORE = tl.constexpr(-1e30)  # finite, or a row that sees no key would be NaN
+# A stored part is a row's weighted values, its top score and its total weight, padded to 16 bytes.
+EXTRA = tl.constexpr(4)
+
+
+def count(keys: int) -> int:
+    pieces, doublings = -(-keys // SHORTEST.value), 0
+    while pieces > 2 * PER_DOUBLING.value:
+        pieces, doublings = -(-pieces // 2), doublings + 1
+    return pieces + doublings * PER_DOUBLING.value
+
+
+def plan(lengths: Tensor, most: int) -> Tensor:
+    """How many parts these sequences have, and then each as MOST * sequence + part."""
+    tasks = torch.empty(1 + len(lengths) * most, dtype=torch.int32, device=lengths.device)
+    _plan[(1,)](tasks, lengths, len(lengths), 32, num_warps=8)
+    return tasks
+
+
+def join(out: Tensor, parts: Tensor, lengths: Tensor | None) -> None:
+    """Merges `parts` [tokens, n, heads, size]: all n, or as many as each token's length has."""
+    (tokens, heads, dim), padded = out.shape, parts.shape[3] - EXTRA.value
+    block = max(512 // padded, 1)
+    _join[tokens, triton.cdiv(heads, block)](
+        out, parts, lengths, parts.shape[1], heads, dim, padded, block, enable_fp_fusion=False
+    )
+
+
+@triton.jit
+def start_of(part: tl.tensor) -> tl.tensor:
+    doublings = tl.maximum(part // PER_DOUBLING - 1, 0)
+    return (part - doublings * PER_DOUBLING) * SHORTEST << doublings
+
+
+@triton.jit
+def merge(
+    values: tl.tensor, top: tl.tensor, total: tl.tensor,
+    more_values: tl.tensor, other_top: tl.tensor, other_total: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """Adds a part to those before it. One in which a row saw no key leaves that row as it was."""
+    new_top = tl.maximum(top, other_top)
+    old, new = tl.exp2(top - new_top), tl.exp2(other_top - new_top)
+    values = values * old[:, None] + more_values * new[:, None]
+    return values, new_top, total * old + other_total * new
+
+
+@triton.jit(do_not_specialize=["sequences"])
+def _plan(tasks: tl.tensor, lengths: tl.tensor, sequences: int, BLOCK: tl.constexpr) -> None:
+    part, found = tl.arange(0, MOST)[None, :], tl.zeros((), tl.int32)
+    for first in range(0, sequences, BLOCK):
+        sequence = first + tl.arange(0, BLOCK)
+        exists = (
+            start_of(part) < tl.load(lengths + sequence, sequence < sequences, other=0)[:, None]
+        )
+        counts = tl.sum(exists.to(tl.int32), 1)
+        places = (1 + found + tl.cumsum(counts) - counts)[:, None] + part
+        tl.store(tasks + places, sequence[:, None] * MOST + part, exists)
+        found += tl.sum(counts)
+    tl.store(tasks, found)
+
+
+@triton.jit(do_not_specialize=["most"])
+def _join(
+    out: tl.tensor, parts: tl.tensor, lengths: tl.tensor, most: int,
+    HEADS: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)[None, :]
+    head, stored = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK), most
+    if lengths is not None:
+        stored = tl.sum((start_of(tl.arange(0, MOST)) < tl.load(lengths + token)).to(tl.int32))
+    values = tl.zeros((BLOCK, PADDED), tl.float32)
+    top, total = tl.full((BLOCK,), NO_SCORE, tl.float32), tl.zeros((BLOCK,), tl.float32)
+    for first in range(0, stored, 4):
+        for i in tl.static_range(4):  # unrolled, so that the loads overlap
+            part = parts + ((token * most + first + i) * HEADS + head) * (PADDED + EXTRA)
+            held = (head < HEADS) & (first + i < stored)
+            values, top, total = merge(
+                values, top, total,
+                tl.load(part[:, None] + columns, held[:, None], other=0),
+                tl.load(part + PADDED, held, other=NO_SCORE),
+                tl.load(part + PADDED + 1, held, other=0),
+            )  # fmt: skip
+    values /= tl.maximum(total, 1e-30)[:, None]
+    inside = (head < HEADS)[:, None] & (columns < DIM)
+    places = out + (token * HEADS + head)[:, None] * DIM + columns
+    tl.store(places, values.to(out.dtype.element_ty), inside)

@@ -1,0 +1,75 @@
+"""The self-checks' verdicts, kept on disk by card, versions, dtype, shape and source."""
+
+import contextlib
+import hashlib
+import json
+import os
+import shutil
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import torch
+
+from fastgen import _host
+from fastgen._backends import selfcheck
+from fastgen._backends.cuda.card import Card
+from fastgen._backends.cuda.ops import CudaBackend
+from fastgen._backends.selfcheck import Shape
+from fastgen.errors import ConfigError
+
+
+def folder() -> Path:
+    return _host.cache_folder() / "self-check"
+
+
+@dataclass
+class Verdicts:
+    """`found` has the failure of each check that this run has asked for, or None."""
+
+    device: torch.device
+    dtype: torch.dtype
+    shape: Shape
+    reporting: bool = False  # all checks run, and no failure ends the run
+    fresh: bool = False  # forget all verdicts, other models' too: a failure may have been cured
+    found: dict[str, str | None] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        shape = replace(self.shape, int8_cache=False)  # labels tell the caches apart
+        facts = (Card.of(self.device), selfcheck.versions(), self.dtype, shape)
+        digest = hashlib.sha256(repr(facts).encode())
+        for source in sorted(Path(__file__).parent.parent.rglob("*.py")):
+            digest.update(source.read_bytes())
+        self._folder = folder() / digest.hexdigest()[:16]
+        if self.fresh:
+            shutil.rmtree(folder(), ignore_errors=True)
+
+    def recall(self, label: str) -> bool:
+        """Whether an earlier run left this verdict, which is then in `found`."""
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            if not self.fresh:
+                text = (self._folder / f"{label}.json").read_text()
+                self.found[label] = json.loads(text)["failure"]
+                return True
+        return False
+
+    def record(self, label: str, failure: str | None) -> None:
+        self.found[label] = failure
+        with contextlib.suppress(OSError):  # without a cache, the checks merely run every time
+            self._folder.mkdir(parents=True, exist_ok=True)
+            draft = self._folder / f"{label}.{os.getpid()}"
+            draft.write_text(json.dumps({"failure": failure}))
+            draft.replace(self._folder / f"{label}.json")
+
+    def check(self, label: str, name: str, ops: CudaBackend, shape: Shape) -> None:
+        """Checks op `name` of a back end that was made for the purpose."""
+        self.record(label, failure := selfcheck.check(ops, name, shape))
+        try:
+            ops.mark().synchronize()
+            ops.close()
+        except RuntimeError as error:  # a bad access ends all work on the card for this process
+            remedy = "run a model twice" if self.reporting else "run again"
+            raise ConfigError(
+                f"checking {label} crashed the GPU ({failure}): {remedy}, and it is left out"
+            ) from error
+        if ops.failure and not self.reporting:
+            raise ops.failure

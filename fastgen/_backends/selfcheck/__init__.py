@@ -1,0 +1,77 @@
+"""Runs an op of a back end at a model's sizes, and compares it with the reference op on the CPU."""
+
+import importlib.metadata
+
+import torch
+
+from fastgen._backends.base import Backend
+from fastgen._backends.reference import ReferenceBackend
+from fastgen._backends.selfcheck import invariance
+from fastgen._backends.selfcheck.accuracy import CHECKS, OPTIONAL
+from fastgen._backends.selfcheck.inputs import Inputs, Product, Shape
+from fastgen._quantized.packed import GROUP
+from fastgen._ranks import Ranks
+
+__all__ = ["CHECKS", "OPTIONAL", "Product", "Shape"]
+
+READ_THE_CACHE = ("rope_cache", "attention", "graph")
+
+
+def label_of(label: str, name: str, shape: Shape) -> str:
+    """What to call the check of op `name`, which is another check with another cache or matrix."""
+    if product := shape.product:
+        return f"{label} {'gated ' * product.gated}product of {product.outputs} x {product.inputs}"
+    return f"int8 {label}" if shape.int8_cache and name in READ_THE_CACHE else label
+
+
+def versions() -> dict[str, str | None]:
+    """Of the packages that a verdict depends on. None where one is not installed."""
+    found: dict[str, str | None] = {"torch": str(torch.__version__), "CUDA": torch.version.cuda}
+    for name in ("triton", "xformers"):
+        try:
+            found[name] = importlib.metadata.version(name)
+        except importlib.metadata.PackageNotFoundError:
+            found[name] = None
+    return found
+
+
+def cause_of(error: BaseException) -> str:
+    lines = str(error).strip().splitlines() or [""]
+    kind = type(error).__name__  # Triton quotes the source first, and gives the cause last
+    return f"{kind}: {lines[-1] if 'Compil' in kind else lines[0]}"[:200]
+
+
+def check(ops: Backend, name: str, shape: Shape) -> str | None:
+    """What went wrong, or None. Running out of memory is no fault of an op, and is raised.
+
+    It changes the settings of `ops`, which must not serve a model afterwards.
+    """
+    reference = ReferenceBackend(torch.device("cpu"), torch.float32, Ranks())
+    if shape.int8_cache:
+        reference.cache_dtype = ops.cache_dtype = torch.int8
+    wanted = CHECKS[name](Inputs(reference, shape, brief=True), counts := ops.token_counts())
+    proof = invariance.CHECKS.get(name) if shape.deterministic else None
+    try:
+        found = [tensor.cpu() for tensor in CHECKS[name](Inputs(ops, shape), counts)]
+        repeats = not proof or all(torch.equal(*pair) for pair in proof(Inputs(ops, shape)))
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # compilers and drivers raise anything
+        return cause_of(error.__cause__ or error if error is ops.failure else error)
+    tolerance = _tolerance(ops, name, shape)
+    for ours, theirs in zip(found, wanted, strict=True):
+        error_size = float((ours.double() - theirs).abs().max())
+        allowed = tolerance * float(theirs.abs().max()) if theirs.is_floating_point() else 0
+        if not error_size <= allowed:
+            return f"its result is off by {error_size:.3g}"
+    return None if repeats else "a row's bits depend on its batch"
+
+
+def _tolerance(ops: Backend, name: str, shape: Shape) -> float:
+    tolerance = {torch.float32: 1e-4, torch.float16: 8e-3, torch.bfloat16: 5e-2}[ops.dtype]
+    if ops.device.type == "cuda":  # the program may allow TF32, which is as coarse as float16
+        tolerance = max(tolerance, 8e-3)
+    # A code at a tie may round the other way, and the native kernels round these products' inputs.
+    if (shape.int8_cache and name in READ_THE_CACHE) or name in (*GROUP, "order"):
+        tolerance = max(tolerance, 2e-2)
+    return tolerance

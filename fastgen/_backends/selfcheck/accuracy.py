@@ -1,0 +1,126 @@
+"""What each op is given, for its results to be compared with those of the reference op."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from fastgen._backends.base import LowRank
+from fastgen._backends.selfcheck.inputs import LONG_SLOT, PERIOD, Inputs, Product
+from fastgen._batch import BIAS_IDS, BIAS_VALUES, RESULT_WIDTH, TOP_VALUES, Feed, Setting
+from fastgen._quantized.packed import GROUP
+
+Check = Callable[[Inputs, tuple[int, ...]], list[Tensor]]  # it is given `Backend.token_counts`
+PROMPTS = [Feed(0, 0, 70, 1), Feed(1, 0, 5, 1)]
+MIXED = [Feed(0, 70, 71, 1), Feed(1, 5, 12, 1), Feed(2, 0, 3, 1)]
+# xformers gathers the last two apart. FlashAttention has another path for such single tokens.
+AFTER_A_PREFIX = [Feed(LONG_SLOT, 520, 523, 1), Feed(1, 12, 13, 1), Feed(2, 3, 4, 1)]
+DECODING = [Feed(1, 13, 14, 1), Feed(LONG_SLOT, 523, 524, 1), Feed(0, 71, 72, 1)]
+
+
+def _embed(given: Inputs, counts: tuple[int, ...], scheme: str = "dense") -> list[Tensor]:
+    out, table = given.random(11, given.shape.dim), Product(PERIOD, given.shape.dim)
+    given.ops.embed(out, given.matrix(table, scheme), 10, given.batch(MIXED))
+    return [out]
+
+
+def _products(given: Inputs, counts: tuple[int, ...], scheme: str) -> list[Tensor]:
+    outputs = []
+    for product in given.shape.products:
+        matrix, logits = given.matrix(product, scheme), given.gives_logits(product)
+        outputs += [given.multiply(given.random(n, product.inputs), matrix, logits) for n in counts]
+    return outputs
+
+
+def _linear(given: Inputs, counts: tuple[int, ...]) -> list[Tensor]:
+    matrix = given.matrix(Product(PERIOD, dim := given.shape.dim))
+    return [given.multiply(given.random(n, dim), matrix, logits=n > 1) for n in (1, 19)]
+
+
+def _swiglu(given: Inputs, counts: tuple[int, ...]) -> list[Tensor]:
+    return [given.multiply(given.random(5, 64), given.matrix(Product(given.shape.ffn, 64, True)))]
+
+
+def _order(given: Inputs, counts: tuple[int, ...]) -> list[Tensor]:
+    order = torch.arange(128, dtype=torch.int32) * 37 % 128
+    matrix = given.matrix(Product(PERIOD, 112), "int4", order.where(order < 112, -1))
+    return [given.multiply(given.random(3, 112), matrix)]
+
+
+def _low_rank(given: Inputs, counts: tuple[int, ...]) -> list[Tensor]:
+    ops, dim, out = given.ops, given.shape.dim, given.random(19, 96)
+    down, up = (given.random(2, *sizes).to("cpu", ops.dtype) for sizes in ((48, dim), (96, 16)))
+    weights = ops.place_low_rank(LowRank(down / 32, up, (64, 16, 16)))
+    given.state.table[:3, Setting.ADAPTER] = torch.tensor([2, 0, 1])
+    slots = torch.arange(19, dtype=torch.int32, device=ops.device) % 3
+    ops.low_rank(out, given.random(19, dim), weights, given.state, slots)
+    matrices = [given.matrix(Product(PERIOD, dim, gated)) for gated in (False, True)]
+    return [out, *(given.multiply(given.random(5, dim), m, add=True) for m in matrices)]
+
+
+def _add_norm(given: Inputs, counts: tuple[int, ...]) -> list[Tensor]:
+    dim, outputs = given.shape.dim, []
+    residual, weight = (given.random(*sizes, dtype=torch.float32) for sizes in ((3, dim), (dim,)))
+    for accumulate in (False, True):
+        outputs.append(given.random(3, dim))
+        given.ops.add_norm(outputs[-1], residual, given.random(3, dim), weight, 1e-5, accumulate)
+    return [*outputs, residual]
+
+
+def _attention(given: Inputs, counts: tuple[int, ...]) -> list[Tensor]:
+    given.ops.step_tokens = min(given.ops.step_tokens, 512)
+    given.fill_long_slot(520)
+    return [given.attend(feeds) for feeds in (PROMPTS, MIXED, AFTER_A_PREFIX, DECODING)]
+
+
+def _sample(given: Inputs, counts: tuple[int, ...]) -> list[Tensor]:
+    ops, vocab = given.ops, given.shape.vocab
+    table, best = torch.zeros(3, BIAS_VALUES + 1, dtype=torch.int32), min(3, vocab)
+    floats = table.view(torch.float32)
+    floats[1:, : Setting.TOP_K] = torch.tensor([[1, 0.7, 0, 1, 0, 0], [0.8, 0.9, 0.01, 1.3, 1, 1]])
+    table[:, Setting.LOGPROBS], table[:, Setting.TOP_LOGPROBS] = 1, best
+    table[:, Setting.KEY_HIGH] = -7
+    table[2, Setting.TOP_K : Setting.BIASES + 1] = torch.tensor([min(30, vocab - 1), 1, 1, 1])
+    table[2, BIAS_IDS], floats[2, BIAS_VALUES] = 17 % vocab, 5.0
+    given.state.table[:3, : table.shape[1]] = table
+    logits = given.random(3, vocab, dtype=torch.float32) ** 3
+    logits += (torch.arange(vocab) / vocab).to(ops.device)
+    results = ops.zeros((3, RESULT_WIDTH), torch.int32)
+    ops.sample(results, logits, given.batch(MIXED))
+    logprobs = results.view(torch.float32)[:, [1, *range(TOP_VALUES, TOP_VALUES + best)]]
+    return [results[:, [0, *range(2, 2 + best)]], logprobs, given.state.history[:, :80]]
+
+
+def _graph(given: Inputs, counts: tuple[int, ...]) -> list[Tensor]:
+    """Captures at one length and replays at another, where a baked-in length would show."""
+    given.fill_long_slot(520)
+    run, qkv, out = given.layer([Feed(1, 0, 1, 1)])
+    graph = given.ops.capture(run) if given.ops.can_capture else None
+    run, fresh_qkv, fresh_out = given.layer([Feed(LONG_SLOT, 520, 521, 1)])
+    if graph is None:
+        run()
+        return [fresh_out]
+    qkv.copy_(fresh_qkv)
+    graph.replay()
+    return [out]
+
+
+# Only some runs use these kernels.
+OPTIONAL: dict[str, Check] = {
+    **{scheme: partial(_products, scheme=scheme) for scheme in ("dense", *GROUP)},
+    "int8_embed": partial(_embed, scheme="int8"),
+    "order": _order,
+    "low_rank": _low_rank,
+}
+CHECKS: dict[str, Check] = {
+    "embed": _embed,
+    "add_norm": _add_norm,
+    "linear": _linear,
+    "swiglu": _swiglu,
+    "rope_cache": _attention,  # each back end has its own layout, so attention reads it back
+    "attention": _attention,
+    "sample": _sample,
+    "graph": _graph,
+    **OPTIONAL,
+}

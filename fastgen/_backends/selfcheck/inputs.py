@@ -1,0 +1,153 @@
+"""The self-check's inputs: the same random values for any back end, in that back end's layout."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from fastgen._backends.base import Backend, Matrix
+from fastgen._backends.reference import ReferenceBackend
+from fastgen._batch import Batch, Feed, State
+from fastgen._quantized.packed import Packed
+from fastgen._quantized.rounding import quantize
+
+SLOTS, LONG_SLOT, LONG_KEYS = 4, 3, 1024  # the other slots have room for 128 keys
+PERIOD = 96  # a matrix repeats this many rows, so that the CPU need not multiply it all
+BLOCK_ELEMENTS = 1 << 24
+
+
+@dataclass(frozen=True)
+class Product:
+    outputs: int
+    inputs: int
+    gated: bool = False
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A rank's share of a model, for which kernels are compiled, and what is asked of them."""
+
+    dim: int = 512
+    heads: int = 8
+    kv_heads: int = 2
+    head_dim: int = 128
+    ffn: int = 208
+    vocab: int = 5000
+    ids: int = 96  # this rank's
+    context: int = 1280
+    int8_cache: bool = False
+    deterministic: bool = False
+    product: Product | None = None  # to check, in place of one gated and one plain
+
+    @property
+    def products(self) -> list[Product]:
+        pair = [Product(self.ffn, self.dim, True), Product(self.dim, self.ffn)]
+        return [self.product] if self.product else pair
+
+
+class Inputs:
+    """A `brief` set has matrices of less than two periods, and gives the same results."""
+
+    def __init__(self, ops: Backend, shape: Shape, brief: bool = False) -> None:
+        self.ops, self.shape, self._brief = ops, shape, brief
+        self._generator, size = torch.Generator().manual_seed(0), ops.page_size
+        context = max(shape.context, LONG_KEYS)
+        table = torch.zeros(State.shape(SLOTS, size, context), dtype=torch.int32)
+        state, pages = State(table, size, context), 128 // size
+        ids = torch.randint(min(40, shape.vocab), (SLOTS, 128), generator=self._generator)
+        state.history[:SLOTS, :128] = ids
+        state.page_table[:3, :pages] = torch.arange(3 * pages, 0, -1).view(pages, 3).T
+        stop = 3 * pages + 1 + LONG_KEYS // size
+        state.page_table[LONG_SLOT, : LONG_KEYS // size] = torch.arange(stop - 1, 3 * pages, -1)
+        self.state = State(table.to(ops.device), size, context)
+        nan = -1 if shape.int8_cache else torch.nan  # all bits set is a NaN scale
+        cache_shape = ops.cache_shape(stop, shape.kv_heads, shape.head_dim)
+        self.cache = ops.zeros(cache_shape, ops.cache_dtype).fill_(nan)
+        self.angles = self.random(LONG_KEYS, shape.head_dim, dtype=torch.float32).cos()
+        self._buffer = ops.zeros((Batch.capacity(LONG_KEYS, LONG_KEYS),), torch.int32)
+
+    def random(self, *sizes: int, dtype: torch.dtype | None = None) -> Tensor:
+        """Values that every dtype holds exactly."""
+        values = torch.randint(-64, 65, sizes, generator=self._generator) / 32
+        return values.to(self.ops.device, dtype or self.ops.activation_dtype)
+
+    def noise(self, *sizes: int) -> Tensor:
+        """Values on the host, of such unlike sizes that their sums are rounded."""
+        return torch.randn(2, *sizes, generator=self._generator).prod(0)
+
+    def batch(self, feeds: list[Feed]) -> Batch:
+        encoded = torch.tensor(Batch.encode(feeds), dtype=torch.int32)
+        self._buffer[: len(encoded)] = encoded
+        return Batch.over(self._buffer, self.state, feeds)
+
+    def matrix(
+        self,
+        product: Product,
+        scheme: str = "dense",
+        order: Tensor | None = None,
+        values: Tensor | None = None,
+    ) -> Matrix:
+        """`values` has a period of the gate's rows, if there is a gate, and then of the others."""
+        halves, outputs = 1 + product.gated, product.outputs
+        if self._brief and outputs > PERIOD:
+            outputs = PERIOD + outputs % PERIOD
+        if values is None:
+            values = self.random(halves * PERIOD, product.inputs).cpu() / 32
+        rows = values if scheme == "dense" else replace(quantize(values, scheme), order=order)
+        like = rows if isinstance(rows, Packed) else None
+        matrix = self.ops.new_matrix(halves * outputs, product.inputs, product.gated, like)
+        step = max(BLOCK_ELEMENTS // product.inputs // PERIOD, 1) * PERIOD
+        for half in range(halves):
+            block = rows[torch.arange(min(step, outputs)) % PERIOD + half * PERIOD]
+            for first in range(0, outputs, step):
+                self.ops.write_rows(matrix, half * outputs + first, block[: outputs - first])
+        return matrix
+
+    def multiply(
+        self, x: Tensor, matrix: Matrix, logits: bool = False, add: bool = False
+    ) -> Tensor:
+        """The least and the largest over the whole periods, the rest, and a margin of zeros."""
+        halves, addend = 1 + matrix.gated, None
+        outputs, dtype = matrix.rows // halves, torch.float32 if logits else x.dtype
+        if add:
+            repeats = torch.arange(outputs, device=x.device) % PERIOD
+            addend = self.random(len(x), halves, PERIOD)[:, :, repeats].flatten(1).contiguous()
+        out = torch.zeros(len(x), outputs + 16, dtype=dtype, device=x.device)
+        self.ops.linear(out[:, :outputs], x, matrix, addend)
+        if not (whole := outputs // PERIOD * PERIOD):
+            return out
+        return torch.cat(
+            [*out[:, :whole].unflatten(1, (-1, PERIOD)).aminmax(dim=1), out[:, whole:]], 1
+        )
+
+    def gives_logits(self, product: Product) -> bool:
+        return product == Product(self.shape.ids, self.shape.dim)
+
+    def qkv(self, tokens: int) -> Tensor:
+        return self.random(tokens, self.shape.heads + 2 * self.shape.kv_heads, self.shape.head_dim)
+
+    def fill_long_slot(self, keys: int) -> None:
+        """With plain torch where that knows the layout: Triton's interpreter would take long."""
+        kind = ReferenceBackend if isinstance(self.ops, ReferenceBackend) else type(self.ops)
+        batch, heads = self.batch([Feed(LONG_SLOT, 0, keys, 0)]), self.shape.kv_heads
+        kind.rope_cache(self.ops, self.qkv(keys), self.cache, heads, self.angles, batch)
+
+    def layer(
+        self, feeds: list[Feed], qkv: Tensor | None = None
+    ) -> tuple[Callable[[], None], Tensor, Tensor]:
+        """A function that rotates, stores and attends; its input; and its output."""
+        shape, batch = self.shape, self.batch(feeds)
+        given = self.qkv(len(batch.positions)) if qkv is None else qkv
+        out = self.random(len(given), shape.heads, shape.head_dim)
+
+        def run() -> None:
+            self.ops.rope_cache(given, self.cache, shape.kv_heads, self.angles, batch)
+            self.ops.attention(batch)(out, given, self.cache)
+
+        return run, given, out
+
+    def attend(self, feeds: list[Feed], qkv: Tensor | None = None) -> Tensor:
+        run, _, out = self.layer(feeds, qkv)
+        run()
+        return out

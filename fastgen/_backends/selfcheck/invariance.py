@@ -1,0 +1,124 @@
+"""The proof behind `deterministic`: rows alone and in crowds, in pairs that must be equal."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from fastgen._backends.base import LowRank, Matrix
+from fastgen._backends.selfcheck.inputs import LONG_SLOT, PERIOD, Inputs
+from fastgen._batch import RESULT_WIDTH, Feed, Setting
+from fastgen._quantized.packed import GROUP
+
+Pairs = Iterator[tuple[Tensor, Tensor]]
+
+
+def _crowds(op: Callable[[int], Tensor], counts: tuple[int, ...]) -> Pairs:
+    """`op(n)` takes the last n rows of one input, so a row has another place in each crowd."""
+    whole = op(counts[-1])
+    for count in counts[:-1]:
+        yield op(count), whole[-count:]
+
+
+def _cancelling(given: Inputs, rows: int, inputs: int, sign: int) -> Tensor:
+    """Rows whose second half mirrors the first, in whole groups.
+
+    The products of a row of each sign cancel, which leaves only what their sum lost to rounding.
+    So even a 16-bit output shows any change of order.
+    """
+    values, half = given.noise(rows, inputs), inputs // 128 * 64 or inputs // 2
+    values[:, half : 2 * half], values[:, 2 * half :] = sign * values[:, :half].flip(1), 0
+    return values
+
+
+def _placed(given: Inputs, values: Tensor) -> Tensor:
+    return values.to(given.ops.device, given.ops.activation_dtype)
+
+
+def _products(given: Inputs, scheme: str) -> Pairs:
+    counts = given.ops.token_counts()
+    for product in given.shape.products:
+        values = _cancelling(given, PERIOD, product.inputs, 1)
+        if product.gated:
+            values = torch.cat([given.noise(PERIOD, product.inputs) / product.inputs**0.5, values])
+        matrix, logits = given.matrix(product, scheme, None, values), given.gives_logits(product)
+        x = _placed(given, _cancelling(given, counts[-1], product.inputs, -1))
+        yield from _crowds(partial(_multiply_last, given, x, matrix, logits), counts)
+
+
+def _multiply_last(given: Inputs, x: Tensor, matrix: Matrix, logits: bool, count: int) -> Tensor:
+    return given.multiply(x[-count:].clone(), matrix, logits)
+
+
+def _low_rank(given: Inputs) -> Pairs:
+    ops, dim, counts = given.ops, given.shape.dim, (1, 19, 16 * given.ops.processors + 7)
+    down = _cancelling(given, 32, dim, 1).view(2, 16, dim).to(ops.dtype)
+    weights = ops.place_low_rank(LowRank(down, given.noise(2, 32, 16).to(ops.dtype), (32,)))
+    given.state.table[:3, Setting.ADAPTER] = torch.tensor([2, 0, 1])
+    x = _placed(given, _cancelling(given, counts[-1], dim, -1))
+
+    def added(count: int) -> Tensor:
+        slots = (torch.arange(count - 1, -1, -1, dtype=torch.int32) % 3).to(ops.device)
+        ops.low_rank(
+            out := given.random(count, 32), x[-count:].clone(), weights, given.state, slots
+        )
+        return out
+
+    return _crowds(added, counts)
+
+
+def _add_norm(given: Inputs) -> Pairs:
+    x = _placed(given, given.noise(5, dim := given.shape.dim))
+    weight = given.noise(dim).to(given.ops.device)
+
+    def normed(count: int) -> Tensor:
+        out, residual = given.random(count, dim), x[-count:].to(torch.float32, copy=True) / 3
+        given.ops.add_norm(out, residual, x[-count:].clone(), weight, 1e-5)
+        return out
+
+    return _crowds(normed, (1, 5))
+
+
+def _sample(given: Inputs) -> Pairs:
+    ops, settings = given.ops, torch.zeros(Setting.ADAPTER, dtype=torch.int32)
+    settings.view(torch.float32)[: Setting.MIN_P] = torch.tensor([0.8, 0.9])
+    settings[Setting.LOGPROBS] = 1
+    given.state.table[0, : len(settings)] = settings
+    logits = given.noise(3, given.shape.vocab).to(ops.device)
+
+    def sampled(count: int) -> Tensor:
+        results = ops.zeros((count, RESULT_WIDTH), torch.int32)
+        batch = given.batch([Feed(0, at, at + 1, 1) for at in range(3 - count, 3)])
+        ops.sample(results, logits[-count:].clone(), batch)
+        return results
+
+    return _crowds(sampled, (1, 3))
+
+
+def _attention(given: Inputs) -> Pairs:
+    """Tokens on both sides of a part's end: as one prompt, in chunks, and decoded.
+
+    There are chunks enough to fill the card, so that their keys are not split like the prompt's.
+    """
+    first, count = 510, min(max(given.ops.processors, 4), 256)
+    given.fill_long_slot(first)
+    qkv = _placed(given, given.noise(count, *given.qkv(0).shape[1:]))
+
+    def attend(spans: list[tuple[int, int]]) -> Tensor:
+        feeds = [Feed(LONG_SLOT, first + start, first + stop, 1) for start, stop in spans]
+        return given.attend(feeds, torch.cat([qkv[start:stop] for start, stop in spans]))
+
+    whole = attend([(0, count)])
+    yield attend([(i, i + 2) for i in range(count - 1)])[1::2], whole[1:]
+    yield attend([(i, i + 1) for i in range(count)]), whole
+    yield attend([(count - 1, count)]), whole[-1:]
+
+
+CHECKS: dict[str, Callable[[Inputs], Pairs]] = {
+    **{scheme: partial(_products, scheme=scheme) for scheme in ("dense", *GROUP)},
+    "low_rank": _low_rank,
+    "add_norm": _add_norm,
+    "attention": _attention,
+    "sample": _sample,
+}

@@ -61,7 +61,9 @@ def facts(compiled):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         Path(file.name).write_bytes(compiled.asm["cubin"])
         usage = subprocess.check_output([TOOLS / "cuobjdump", "-res-usage", file.name], text=True)
-        code = subprocess.check_output([TOOLS / "nvdisasm", "-c", file.name], text=True)
+        code = subprocess.check_output(
+            [TOOLS / "nvdisasm", "-c", "-ndf", file.name], text=True, stderr=subprocess.DEVNULL
+        )
     loads = re.findall(r"\b(?:LDG|LDGSTS)\.\S*", code)
     return {
         "kernel": compiled.name,
@@ -112,7 +114,11 @@ def main(card, *models):
                 compiled = launch(*args, **kwargs, warmup=True)
                 if compiled.hash not in found:
                     given = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
-                    constants = {name: value for name, value in given.items() if name.isupper()}
+                    constants = {
+                        name: value
+                        for name, value in given.items()
+                        if name.isupper() and isinstance(value, int | str)
+                    }
                     found[compiled.hash] = place | facts(compiled) | constants
 
             with launches(compile_only):

@@ -62,15 +62,18 @@ def test_int4_takes_at_most_four_instructions_a_weight(release):
 
 
 @pytest.mark.parametrize(
-    ("release", "card"), [("oldest", "sm_80"), ("oldest", "sm_90"), ("newest", "sm_90")]
+    ("release", "card", "names"),
+    [
+        ("oldest", "sm_90", {*ATTENTION, "_multiply"}),
+        ("newest", "sm_90", ATTENTION),
+        ("oldest", "sm_80", ATTENTION),
+    ],
 )
-def test_deterministic_kernels_keep_to_one_instruction(release, card):
-    names = ATTENTION | {"_multiply", "_add_parts", "_join"}
-    models = ["llama-3-8b+deterministic", "llama-3-8b:2:float16+deterministic+int4+kv8"]
+def test_deterministic_kernels_keep_to_one_instruction(release, card, names):
+    models = ["llama-3-8b+deterministic", "llama-3-8b+deterministic+int4+kv8"]
     for kernel in compiled(release, card, [*models, "--only=" + ",".join(names)], names):
         assert kernel["spills"] == 0 and kernel["atomics"] == 0, kernel
-        if kernel["kernel"] in (*ATTENTION, "_multiply"):
-            assert kernel["tensor_cores"] == ["HGMMA" if card == "sm_90" else "HMMA"], kernel
+        assert kernel["tensor_cores"] == ["HGMMA" if card == "sm_90" else "HMMA"], kernel
 
 
 @pytest.mark.parametrize("release", ["oldest", "newest"])

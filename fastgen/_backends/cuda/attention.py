@@ -41,7 +41,7 @@ def _tiles(
     # Before Hopper, tensor cores take their operands from registers, where 64 keys would spill.
     keys, stages = 64 if roomy and card.capability >= (9, 0) else 32, 5 if roomy else 3
     if deterministic:  # a tile's shape sets the order of a row's sums, so there is only one
-        return _Tiles(64, 16 if keys == 32 else keys >> int8, 4, stages)
+        return _Tiles(64, 32 if int8 else 64, 4, 5) if keys == 64 else _Tiles(32, 32, 4, stages)
     if decoding:  # a few programs should fit on a processor, to hide each other's waits
         return _Tiles(16, 64, 4, 5 if roomy else 2)
     return _Tiles(128, keys, 8, stages) if roomy else _Tiles(64, keys, 4, stages)
@@ -111,7 +111,7 @@ class PagedAttention:
         tiles = _tiles(self.card, out.dtype, padded, int8, decoding, self.deterministic)
         # Given no limit, NVIDIA's assembler spills to stay at 128 registers. That gains nothing,
         # since shared memory already bounds the programs on a processor.
-        limit = {} if torch.version.hip else {"maxnreg": 255}
+        limit = {"maxnreg": 255} if tiles.warps == 4 and not torch.version.hip else {}
         return limit | {
             "qkv": qkv, "keys": cache[0], "values": cache[1], "page_table": state.page_table,
             "slots": self.batch.slots, "key_lengths": self.batch.key_lengths,

@@ -1,7 +1,7 @@
 """One product kernel for packed weights, and for dense ones where the order of sums must be fixed.
 
 A product with few outputs cannot fill the card, so its inputs are cut into parts. Each part is
-summed from zero, and the parts are added in order: by a second kernel where each has a program of
+summed alone, and the parts are added in order: by a second kernel where each has a program of
 its own, or else by the one program that takes them all. Both ways give the same bits.
 """
 
@@ -73,13 +73,13 @@ def multiply(
     target = workspace.take((parts * tokens, rows), torch.float32) if apart else out
     blocks = triton.cdiv(rows, tiles.rows)
     _multiply[triton.cdiv(tokens, tiles.tokens), blocks, parts if apart else 1](
-        target, x, *operands(weight), levels, None if apart else addend,
+        target, x, *operands(weight), levels, addend,
         target.stride(0), tokens, share,
         rows, cols, width, scheme, GROUP.get(scheme, 1), target.shape[1] < rows, in_turn,
         tiles.tokens, tiles.rows, tiles.step, num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
     if apart:
-        rowwise.add_parts(out, target.view(parts, tokens, rows), addend)
+        rowwise.add_parts(out, target.view(parts, tokens, rows))
 
 
 @triton.jit(do_not_specialize=["tokens", "share"])
@@ -93,18 +93,21 @@ def _multiply(
     """A part is `share` steps. With IN_TURN a program takes all parts, and otherwise one."""
     token, lane = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS), tl.arange(0, HEIGHT)
     OUTPUTS: tl.constexpr = ROWS // 2 if GATED else ROWS
-    # Reading the last row or token again needs no mask.
     if GATED:  # a thread holds the sums of rows 8 apart, so those are a gate's and its up row's
-        row = tl.program_id(1) * (HEIGHT // 2) + lane // 16 * 8 + lane % 8
-        row = tl.minimum(row, OUTPUTS - 1) + lane // 8 % 2 * OUTPUTS
+        row, half = tl.program_id(1) * (HEIGHT // 2) + lane // 16 * 8 + lane % 8, lane // 8 % 2
     else:
-        row = tl.minimum(tl.program_id(1) * HEIGHT + lane, ROWS - 1)
-    row, held = row.to(tl.int64), tl.minimum(token, tokens - 1).to(tl.int64)[None, :]
+        row, half = tl.program_id(1) * HEIGHT + lane, 0
+    if ROWS % HEIGHT:  # reading the last row or token again needs no mask
+        row = tl.minimum(row, OUTPUTS - 1)
+    row = (row + half * OUTPUTS).to(tl.int64)
+    held = tl.minimum(token, tokens - 1).to(tl.int64)[None, :]
     first, stop = tl.program_id(2) * share, (COLS + STEP - 1) // STEP
     if not IN_TURN:
         stop = tl.minimum(first + share, stop)
     # The weights are the left operand, which alone the tensor cores can take from registers.
     sums, earlier = tl.zeros((HEIGHT, TOKENS), tl.float32), tl.zeros((HEIGHT, TOKENS), tl.float32)
+    if addend is not None:  # the first part starts from it, while there are registers to spare
+        sums = tl.load(addend + held * ROWS + row[:, None], first == 0, other=0).to(tl.float32)
     left = share
     for step in range(first, stop):
         column = (step * STEP + tl.arange(0, STEP))[:, None]
@@ -120,8 +123,6 @@ def _multiply(
                 earlier, sums, left = earlier + sums, tl.zeros_like(sums), share
     if IN_TURN:
         sums = earlier
-    if addend is not None:
-        sums += tl.load(addend + held * ROWS + row[:, None]).to(tl.float32)
     if GATED:
         halves = tl.permute(tl.reshape(sums, (HEIGHT // 16, 2, 8, TOKENS)), (0, 2, 3, 1))
         gate, up = tl.split(tl.reshape(halves, (HEIGHT // 2, TOKENS, 2)))

@@ -162,7 +162,7 @@ class CudaBackend(ReferenceBackend):
         self.ranks.all_gather(
             parts := self._workspace.take((self.ranks.size, *x.shape), x.dtype), x
         )
-        return rowwise.add_parts(x, parts, None)
+        return rowwise.add_parts(x, parts)
 
     def token_counts(self) -> tuple[int, ...]:
         few = matmul.few_tokens(self.card, self.dtype)

@@ -35,11 +35,11 @@ def swiglu(out: Tensor, both: Tensor) -> None:
     _swiglu[tokens, triton.cdiv(width, BLOCK)](out, both, out.stride(0), width, BLOCK)
 
 
-def add_parts(out: Tensor, parts: Tensor, addend: Tensor | None) -> None:
-    """Sums `parts` [n, tokens, rows] in order, and `addend`. SwiGLU if `out` is half as wide."""
+def add_parts(out: Tensor, parts: Tensor) -> None:
+    """Sums `parts` [n, tokens, rows] in order, through SwiGLU if `out` is half as wide."""
     (count, tokens, rows), width, block = parts.shape, out.shape[1], BLOCK // 2
     _add_parts[(triton.cdiv(tokens * width, block),)](
-        out, parts, addend, out.stride(0), tokens, count, width, rows, block, MAX_PARTS
+        out, parts, out.stride(0), tokens, count, width, rows, block, MAX_PARTS
     )
 
 
@@ -113,7 +113,7 @@ def silu(x: tl.tensor) -> tl.tensor:
 
 @triton.jit(do_not_specialize=["tokens", "count"])
 def _add_parts(
-    out: tl.tensor, parts: tl.tensor, addend: tl.tensor, stride: int, tokens: int, count: int,
+    out: tl.tensor, parts: tl.tensor, stride: int, tokens: int, count: int,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, MAX_PARTS: tl.constexpr,
 ) -> None:  # fmt: skip
     flat = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
@@ -125,8 +125,6 @@ def _add_parts(
             for i in tl.static_range(MAX_PARTS):  # unrolled, so that the loads overlap
                 wanted = inside & (first + i < count)
                 total += tl.load(parts + (first + i) * size + places, wanted, other=0)
-        if addend is not None:
-            total += tl.load(addend + places, inside, other=0).to(tl.float32)
         value = silu(value) * total if half else total
     tl.store(out + token * stride + columns, value.to(out.dtype.element_ty), inside)
 

@@ -1,5 +1,6 @@
 """The engine's settings, checked before anything slow is done. It imports no torch."""
 
+import os
 import re
 from dataclasses import dataclass
 from decimal import Decimal
@@ -13,11 +14,12 @@ CHOICES = {
     "backend": ("auto", "cpu", "cuda", "reference"),
     "attention": ("auto", "triton", "xformers"),
     "quantize": ("int8", "int4", "nf4"),
+    "draft_quantize": ("int8", "int4", "nf4"),
     "kv_dtype": ("auto", "int8"),
     "offload": ("layers", "sparse"),
 }
 HIGHEST = {"threads": 1024, "max_batch": 4096, "max_seq_len": 1 << 24, "kv_cache_tokens": 1 << 34}
-MOST_GUESSES = 64
+MOST_GUESSES, DRAFT_GUESSES = 64, 8
 DEFAULT_DENSITY = 0.7
 RANK_TIMEOUT = 120.0  # seconds
 SPARSE_IS_DENSE = "--offload sparse moves single neurons, which quantized weights keep in groups: "
@@ -33,7 +35,9 @@ class Options:
     max_seq_len: int | None = None
     kv_cache_tokens: int | None = None
     prefix_cache: bool = True
-    speculate: int = 0
+    speculate: int | None = None  # always a number, once checked
+    draft: str | os.PathLike[str] | None = None  # always a text, once checked
+    draft_quantize: str | None = None
     quantize: str | None = None
     kv_dtype: str | None = None
     offload: str | None = None
@@ -52,13 +56,26 @@ class Options:
                     self, name, _checks.integer(name, value, 1, highest, ConfigError)
                 )
         _checks.flag("prefix_cache", self.prefix_cache, ConfigError)
-        guesses = _checks.integer("speculate", self.speculate, 0, MOST_GUESSES, ConfigError)
-        object.__setattr__(self, "speculate", guesses)
+        self._check_drafts()
         deterministic = _checks.flag("deterministic", self.deterministic, ConfigError)
         object.__setattr__(self, "deterministic", deterministic)
         seconds = _checks.real("rank_timeout", self.rank_timeout, 2, 86400, ConfigError)
         object.__setattr__(self, "rank_timeout", seconds)
         self._check_offload()
+
+    def _check_drafts(self) -> None:
+        if self.draft is not None:
+            _checks.path("draft", self.draft, "a model's folder or a Hugging Face id")
+            object.__setattr__(self, "draft", os.fspath(self.draft))
+        elif self.draft_quantize:
+            raise ConfigError("--draft-quantize needs a draft model: add --draft MODEL, or drop it")
+        given = DRAFT_GUESSES * bool(self.draft) if self.speculate is None else self.speculate
+        guesses = _checks.integer("speculate", given, 0, MOST_GUESSES, ConfigError)
+        if self.draft and not guesses:
+            raise ConfigError(
+                "--speculate 0 leaves the draft model nothing to do: drop one of them"
+            )
+        object.__setattr__(self, "speculate", guesses)
 
     def _check_offload(self) -> None:
         if self.weight_budget is not None:

@@ -24,7 +24,7 @@ from fastgen.errors import FastGenError, RankError
 
 T = TypeVar("T")
 HEARTBEAT_SECONDS = 1.0
-PATIENCE_SECONDS = 30 * 60.0
+PATIENCE_SECONDS = 30 * 60.0  # torch's own time-out
 LOST_CONTACT = (
     "lost contact with another rank: see its log for the cause, and start all ranks again"
 )
@@ -208,5 +208,7 @@ class Ranks:
             transfers: list[Any] = [dist.irecv(x, rank, tag=TAG) for rank, x in received.items()]
             if sent is not None:
                 transfers += [dist.isend(sent, rank, tag=TAG) for rank in self._others]
+            # A program that made the process group may have given it more patience.
+            limit = [] if seconds == PATIENCE_SECONDS else [timedelta(seconds=seconds)]
             for transfer in transfers:
-                transfer.wait(timedelta(seconds=seconds))
+                transfer.wait(*limit)

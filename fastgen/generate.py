@@ -15,6 +15,7 @@ import torch
 from fastgen import _adapters, _assemble, _checks, _choose, mp_utils
 from fastgen._adapters import Adapter
 from fastgen._checkpoint import locate, open_checkpoint
+from fastgen._engine.draft_source import open_draft
 from fastgen._engine.loop import Engine
 from fastgen._model_args import ModelArgs
 from fastgen._options import RANK_TIMEOUT, Options
@@ -83,7 +84,9 @@ class FastGen:
         quantize: str | None = None,
         kv_dtype: str | None = None,
         lora: Mapping[str, str | os.PathLike[str]] | None = None,
-        speculate: int = 0,
+        speculate: int | None = None,
+        draft: str | os.PathLike[str] | None = None,
+        draft_quantize: str | None = None,
         offload: str | None = None,
         weight_budget: int | str | None = None,
         mlp_density: float | None = None,
@@ -106,6 +109,8 @@ class FastGen:
             quantize=quantize,
             kv_dtype=kv_dtype,
             speculate=speculate,
+            draft=draft,
+            draft_quantize=draft_quantize,
             offload=offload,
             weight_budget=weight_budget,
             mlp_density=mlp_density,
@@ -120,7 +125,7 @@ class FastGen:
             raise ConfigError(f"no adapter named {gen_args.adapter!r} is loaded: give it to --lora")
         device = _choose.pick_device(device, backend)
         mp_utils._join(device)
-        ranks = Ranks.current()
+        ranks = Ranks.current(options.rank_timeout)
         progress = ranks.rank == 0 and (_log.isEnabledFor(logging.INFO) or os.isatty(2))
         folder = ranks.together(lambda: locate(ckpt_dir, progress=progress))
         with ExitStack() as files:
@@ -130,7 +135,11 @@ class FastGen:
                 lambda: Prompter(folder, tokenizer_path, source.args, source.eos_ids)
             )
             adapters = _adapters.load(lora, source.args, os.fspath(ckpt_dir), ranks, progress)
-            parts = _assemble.start(source, options, device, progress, list(adapters.values()))
+            small = ranks.together(
+                lambda: open_draft(files, options, source, prompter.tokenizer, progress)
+            )
+            loaded = list(adapters.values())
+            parts = _assemble.start(source, options, device, progress, loaded, small)
         gen = cls(parts, prompter, gen_args, prefix_cache)
         gen._model_name = os.fspath(ckpt_dir)
         with ExitStack() as failure:

@@ -81,7 +81,9 @@ class SlotEngine:
         waiting = slots if max_prefixes is None else max_prefixes
         seats = slots + _checks.integer("max_prefixes", waiting, 1, 2048, ConfigError)
         known = {"device", "tokenizer_path", "lora", *(field.name for field in fields(Options))}
-        if unknown := sorted(settings.keys() - (known - {"max_batch", "speculate"})):
+        if unknown := sorted(
+            settings.keys() - (known - {"max_batch", "speculate", "draft", "draft_quantize"})
+        ):
             raise ConfigError(f"slots have no setting {unknown[0]!r}: see docs/slots.md")
         settings["max_batch"] = seats
         if ray is None:

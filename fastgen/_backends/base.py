@@ -135,6 +135,10 @@ class Backend(ABC):
             return _lazy_zeros(shape, dtype)
         return torch.zeros(shape, dtype=dtype, device=self.device)
 
+    def scratch(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """Memory for use within one op."""
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
     def staging(self, size: int, dtype: torch.dtype) -> Tensor:
         """Host memory that can be copied to and from the device without waiting."""
         return torch.zeros(size, dtype=dtype, pin_memory=self.device.type == "cuda")
@@ -263,7 +267,7 @@ class Backend(ABC):
     def all_gather(self, out: Tensor, x: Tensor) -> None:
         """Puts the ranks' `x` [rows, n] side by side. With one rank, `out` is `x` already."""
         if self.ranks.size > 1:
-            parts = x.new_empty(self.ranks.size, *x.shape)
+            parts = self.scratch((self.ranks.size, *x.shape), x.dtype)
             self.ranks.all_gather(parts, x)
             out.view(len(x), self.ranks.size, -1).copy_(parts.transpose(0, 1))
 

@@ -111,8 +111,8 @@ def _options(given: argparse.Namespace) -> Options:
         ("stop" in given, "every answer must run its full length: drop --stop"),
         ("tokenizer_path" in given, "the prompts are random ids, not text: drop --tokenizer-path"),
         (
-            getattr(given, "speculate", 0) != 0,
-            "random prompts say nothing of drafting: time --speculate with `fastgen generate`",
+            getattr(given, "speculate", 0) != 0 or "draft" in given,
+            "random prompts say nothing of drafting: time it with `fastgen generate`",
         ),
         (
             getattr(given, "max_batch", largest) < largest,
@@ -164,10 +164,11 @@ def _start(
 
     device = _choose.pick_device(getattr(given, "device", None), options.backend)
     mp_utils._join(device)
+    ranks = Ranks.current(options.rank_timeout)
     with ExitStack() as held:
-        source = Ranks.current().together(
+        source = ranks.together(
             lambda: held.enter_context(open_source(given.model, given.random_weights, progress))
         )
         paths, model = getattr(given, "lora", {}), "" if given.random_weights else given.model
-        adapters = _adapters.load(paths, source.args, model, Ranks.current(), progress)
+        adapters = _adapters.load(paths, source.args, model, ranks, progress)
         return _assemble.start(source, options, device, progress, list(adapters.values())), adapters

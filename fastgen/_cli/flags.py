@@ -56,8 +56,10 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
         "--speculate",
         type=int,
         metavar="K",
-        help="guess up to K tokens a step from the context; try 15 (default: 0)",
+        help="guess up to K tokens a step from the context; try 15 (default: 0, or 8 with --draft)",
     )
+    add("--draft", metavar="MODEL", help="a small model with the same vocabulary makes the guesses")
+    add("--draft-quantize", choices=CHOICES["draft_quantize"], help="round the draft's weights")
     add(
         "--offload",
         choices=CHOICES["offload"],

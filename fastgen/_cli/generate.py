@@ -163,7 +163,7 @@ def _stream(session: _Session, text: str, past: list[Any]) -> str:
     """Prints an answer as it comes, and returns as much as there was."""
     answer, answerer = "", session.answerer
     answerer.begin(text, past)
-    with _stoppable(session):
+    with _stoppable(session), _deadline(session):
         try:
             while (piece := answerer.more()) is not None:
                 answer += piece
@@ -173,6 +173,15 @@ def _stream(session: _Session, text: str, past: list[Any]) -> str:
     session.say(f"\n{RULE}")
     session.say_stats()
     return answer
+
+
+def _deadline(session: _Session) -> contextlib.AbstractContextManager[None]:
+    """Rank 0 may be held up by its reader, but the others have no cause to keep it waiting."""
+    if session.rank > 0 or session.ranks == 1:
+        return contextlib.nullcontext()
+    from fastgen._ranks import punctual
+
+    return punctual()
 
 
 def _converse(session: _Session) -> int:

@@ -58,7 +58,10 @@ class Rank:
         return self._reply(lambda: self._build(recipe, places, cpus))
 
     def call(self, method: str, args: tuple[Any, ...]) -> Reply:
-        return self._reply(lambda: getattr(self._hosted, method)(*args), self._rank == 0)
+        from fastgen._ranks import punctual
+
+        with punctual():  # the driver sends each call to all ranks at once
+            return self._reply(lambda: getattr(self._hosted, method)(*args), self._rank == 0)
 
     def _reply(self, action: Callable[[], Any], wanted: bool = True) -> Reply:
         value, error = None, None

@@ -32,8 +32,8 @@ class Recipe:
         Options(**{name: value for name, value in settings.items() if name in options})
         if str(device := settings.get("device")) not in ("None", "cpu", "cuda"):
             raise ConfigError(f"device is {device!r}: choose cpu or cuda, since Ray picks the GPUs")
-        if "tokenizer_path" in settings:
-            settings["tokenizer_path"] = _absolute(settings["tokenizer_path"])
+        for name in settings.keys() & {"tokenizer_path", "draft"}:
+            settings[name] = _absolute(settings[name])
         if isinstance(lora := settings.get("lora"), Mapping):
             settings["lora"] = {name: _absolute(path) for name, path in lora.items()}
         return replace(self, model=_absolute(self.model), settings=settings)

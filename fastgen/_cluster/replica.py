@@ -19,7 +19,6 @@ from fastgen.errors import CheckpointError, ConfigError, FastGenError, RankError
 
 log = logging.getLogger("fastgen")
 STRAGGLER_SECONDS = 30  # how long a rank that has failed waits to hear the others fail
-LAST_SECONDS = 5  # for the other replies to a call that was slow on every rank
 
 
 class Replica:
@@ -101,10 +100,10 @@ class Replica:
     def _gather(self, asked: list[Any], timeout: float = math.inf) -> list[Reply]:
         """Every rank's reply. The first death ends the wait, since the rest may wait for ever.
 
-        Once one rank has replied, the others have until `timeout` after the call began.
+        Once one rank has replied, the others have `timeout` to do so.
         """
         replies: dict[int, Reply] = {}
-        pending, deadline, start = asked, math.inf, time.monotonic()
+        pending, deadline = asked, math.inf
         while pending and time.monotonic() < deadline:
             if self._ended is not None:
                 raise self._ended
@@ -117,7 +116,7 @@ class Replica:
                     raise self._end(RankError(f"{self._name(rank)} {_fate(error)}")) from error
                 for level, message in reply.logs:
                     log.log(level, "%s", message)
-                deadline = min(deadline, max(start + timeout, time.monotonic() + LAST_SECONDS))
+                deadline = min(deadline, time.monotonic() + timeout)
                 if reply.error:
                     deadline = min(deadline, time.monotonic() + STRAGGLER_SECONDS)
         if errors := {rank: reply.error for rank, reply in sorted(replies.items()) if reply.error}:

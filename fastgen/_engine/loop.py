@@ -18,6 +18,7 @@ from fastgen._engine.lockstep import Lockstep
 from fastgen._engine.runner import Runner, Step
 from fastgen._engine.tally import Tally
 from fastgen._ranks import Ranks, punctual
+from fastgen._scheduling.drafter import Drafter
 from fastgen._scheduling.request import Request
 from fastgen._scheduling.scheduler import Scheduler
 
@@ -30,8 +31,8 @@ def may_replay(ranks: Ranks, wanted: bool = True) -> bool:
 class Engine:
     """Has no thread of its own: whoever waits for a request steps it, and all the others too."""
 
-    def __init__(self, runner: Runner, scheduler: Scheduler) -> None:
-        self.runner, self.scheduler = runner, scheduler
+    def __init__(self, runner: Runner, scheduler: Scheduler, draft: Runner | None = None) -> None:
+        self.runner, self.scheduler, self._draft = runner, scheduler, draft
         self.tally = Tally()  # since the start
         self._offloads = runner.model._weights.offload is not None
         self._ops, self._closed = runner.ops, False
@@ -61,7 +62,8 @@ class Engine:
     def warm_up(self, use_graphs: bool) -> None:
         """Compiles and captures now what a request would otherwise wait for."""
         drafted = self.scheduler.drafter.most_rows()
-        self._turn(partial(warmup.run_every_size, self.runner, use_graphs, drafted))
+        for runner in filter(None, (self.runner, self._draft)):
+            self._turn(partial(warmup.run_every_size, runner, use_graphs, drafted))
 
     def step(self, use_graphs: bool) -> None:
         """One step, if any request is unfinished. `use_graphs` comes from `may_replay`."""
@@ -84,6 +86,9 @@ class Engine:
             with self._lock:
                 vars(self).pop("runner", None)
                 self._kept, self._leaving = [], []
+                if (draft := self._draft) is not None:
+                    self._draft, self.scheduler.drafter = None, Drafter()
+                    draft.ops.close()
                 self._ops.close()
 
     def _turn(self, action: Callable[[], object]) -> None:
@@ -154,15 +159,16 @@ class Engine:
             return
         start, plan = self._ops.mark(), self.scheduler.plan()
         if plan.work:
+            self.scheduler.drafter.propose(plan, use_graphs)
             self._in_flight.append((start, self.runner.launch(plan, use_graphs)))
         if not plan.work or len(self._in_flight) == self._ops.steps_in_flight:
             self._retire(*self._in_flight.popleft())
         while plan.drafts and self._in_flight:  # the next plan depends on how many guesses hold
             self._retire(*self._in_flight.popleft())
 
-    @punctual()
     def _retire(self, start: Mark, step: Step) -> None:
-        self._ops.wait(step.end)
+        with punctual():
+            self._ops.wait(step.end)
         self._lockstep.retired(step)
         results, tokens = step.results, step.results[:, 0].tolist()
         row = delivered = prompt_tokens = 0

@@ -16,9 +16,10 @@ def state_writes(plan: Plan, state: State) -> tuple[NDArray[np.int64], NDArray[n
     places = [np.array(grown, np.int64)]
     values = [np.array([r.pages[index] for r, index in plan.grown], np.int32)]
     for draft in plan.drafts:
+        # From the newest token on, which a draft model may have sampled again.
         first = draft.request.slot * state.stride + state.history_start + draft.start
-        places.append(np.arange(first, first + len(draft.tokens), dtype=np.int64))
-        values.append(np.array(draft.tokens, np.int32))
+        places.append(np.arange(first - 1, first + len(draft.tokens), dtype=np.int64))
+        values.append(np.array([draft.request.tokens[draft.start - 1], *draft.tokens], np.int32))
     for request in plan.admitted:
         biases = request.args.logit_bias or {}
         for column, run in (

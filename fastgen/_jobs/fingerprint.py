@@ -19,7 +19,7 @@ from fastgen.errors import CheckpointError
 
 # These change no result. Any other engine setting counts, also one that is added later.
 HARMLESS = {"device", "threads", "max_batch", "kv_cache_tokens", "prefix_cache", "speculate"}
-HARMLESS |= {"weight_budget", "rank_timeout"}
+HARMLESS |= {"weight_budget", "rank_timeout", "draft", "draft_quantize"}
 _BY_CONTENT = {"tokenizer_path", "lora"}
 _SHAPING = ("prompt_field", "id_field", "template", "chat", "system", "keep", "truncate")
 _CONFIGS = ("config.json", "params.json", "generation_config.json", "quantize_config.json")

@@ -6,9 +6,13 @@ nothing. Its match is still followed, which takes no rows, and a long one starts
 """
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from fastgen._scheduling.matcher import Matcher
 from fastgen._scheduling.request import Request
+
+if TYPE_CHECKING:
+    from fastgen._scheduling.scheduler import Plan
 
 LEAST_DOUBT, MOST_DOUBT = -4, 16
 CROWD_DOUBT = 8  # added as a step fills up, since a wrong guess then delays more requests
@@ -61,6 +65,9 @@ class Drafter:
         """Takes no more than `wanted` has just returned."""
         guesses = self._records[request].matcher.continuation(count)
         return Draft(request, len(request.tokens), guesses)
+
+    def propose(self, plan: "Plan", use_graphs: bool) -> None:
+        """Fills in the plan's drafts before its step, where `draft` could not know them."""
 
     def learn(self, draft: Draft, accepted: int) -> None:
         self.guessed += len(draft.tokens)

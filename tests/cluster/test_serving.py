@@ -36,6 +36,8 @@ def test_two_ranks_answer_openais_client_until_one_is_lost(address, folder, fate
         ranks = [child for child, words in commands if " ".join(words).startswith("ray::Rank")]
         assert len(ranks) == 2
         getattr(ranks[1], fate)()
+        if fate == "suspend":  # most likely the other rank now waits to compare this request
+            assert server.post("/v1/completions", model="tiny", prompt="x").status_code == 503
         done = launch.finish(process)
         with suppress(psutil.NoSuchProcess):
             ranks[1].kill()

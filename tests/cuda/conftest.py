@@ -80,7 +80,10 @@ def stand_in_from_the_start(monkeypatch):
 
     def picked(*args, **kwargs):
         ops = pick(*args, **kwargs)
-        devices.append(StandInDevice(ops, monkeypatch, False))
+        if devices and devices[-1].in_scope:  # a draft model's, which shares the card
+            devices[-1].take_over(ops)
+        else:
+            devices.append(StandInDevice(ops, monkeypatch, False))
         ops.compiles, ops.can_capture = True, "graph" not in ops.failed
         return ops
 

@@ -87,8 +87,8 @@ class StandInDevice:
         self.capturing, self.graphs, self.replays = None, [], 0
         self.pinned, self.compiled, self.work_left_at_a_wait = {}, set(), False
         self._staging, self.side, self.submitted = ops.staging, None, 0
-        ops.can_capture, ops.scope, ops.staging = True, self.scope, self.staging
-        ops.mark = partial(_Mark, self)
+        self.in_scope, self.owners = False, 0
+        self.take_over(ops)
         for name, value in {
             "CUDAGraph": partial(_Graph, self),
             "graph": self.graph,
@@ -98,6 +98,10 @@ class StandInDevice:
             "graph_pool_handle": object,
         }.items():
             monkeypatch.setattr(torch.cuda, name, value)
+
+    def take_over(self, ops):
+        ops.can_capture, ops.scope, ops.staging = True, self.scope, self.staging
+        ops.mark, self.owners = partial(_Mark, self), self.owners + 1
 
     def staging(self, size, dtype):
         with _disable_current_modes():
@@ -111,13 +115,18 @@ class StandInDevice:
     @contextmanager
     def scope(self):
         with torch.no_grad(), launches(self._launch), _NoReads(self), _Ops(self):
-            yield
+            self.in_scope = True
+            try:
+                yield
+            finally:
+                self.in_scope = False
 
     @contextmanager
     def graph(self, graph, pool, stream, capture_error_mode):
         assert capture_error_mode == "thread_local"
         live = [other for other in self.graphs if not other.destroyed]
-        assert all(other.pool is pool for other in live), "graphs must share one pool"
+        pools = {pool, *(other.pool for other in live)}
+        assert len(pools) <= self.owners, "a back end's graphs must share one pool"
         assert live or all(other.pool is not pool for other in self.graphs), "this pool is gone"
         self.drain(self.done + len(self.pending))  # torch synchronises first
         graph.pool, self.capturing = pool, graph.work

@@ -8,10 +8,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from fastgen import ConfigError, FastGen, _assemble, _choose
+from fastgen import ConfigError, FastGen, _choose
 from fastgen._backends import selfcheck, xformers_attention
 from fastgen._backends.reference import ReferenceBackend
 from fastgen._cli.main import main
+from fastgen._engine import sizing
 from fastgen._options import Options
 from fastgen._ranks import Ranks
 from tests.cuda.conftest import ARGS, PROMPTS, assert_same, build
@@ -224,7 +225,7 @@ def test_the_default_batch_is_sized_from_memory(settings, free_pages, size):
 
     ops, context = CudaBackend(DEVICE, torch.float16, Ranks()), settings.get("max_seq_len", 8192)
     ops.free_memory = lambda: free_pages << 23
-    assert _assemble._default_max_batch(ops, Options(**settings), 1 << 23, context) == size
+    assert sizing.default_max_batch(ops, Options(**settings), 1 << 23, context) == size
 
 
 def test_a_card_without_bfloat16_gets_float16(monkeypatch):
@@ -259,7 +260,7 @@ def test_the_largest_step_fills_every_buffer_and_touches_only_padding(folder, mo
         monkeypatch.setattr(
             runner.model, "_forward", lambda b, c: (batches.append(b), forward(b, c))
         )
-        _assemble._largest_step(runner.model, runner.cache, runner.state, context)
+        sizing._largest_step(runner.model, runner.cache, runner.state, context)
         assert len(batches[0].positions) >= runner.ops.step_tokens - 1
         assert len(batches[0].output_tokens) == len(runner.model._buffers.results)
         assert batches[0].key_lengths.max() == context

@@ -15,7 +15,7 @@ from fastgen._backends import xformers_attention
 from tests import tiny
 from tests.conftest import ROOT
 from tests.cuda.conftest import ARGS, PROMPTS, assert_same, build
-from tests.interpreter import DEVICE, needs_gpu, needs_interpreter, slow_if_interpreted
+from tests.interpreter import DEVICE, needs_gpu, slow_if_interpreted
 from tests.ranks import launch
 
 needs_xformers = pytest.mark.skipif(
@@ -98,19 +98,21 @@ def test_the_golden_text_through_the_command(data, more):
     assert answer["token_ids"] == json.loads((data / "stories260K/greedy-200.json").read_text())[1:]
 
 
-@pytest.mark.slow
-@needs_interpreter
+@slow_if_interpreted
+@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two cards, or none")
 @pytest.mark.parametrize("more", ["", " --deterministic"])
-def test_two_ranks_give_the_first_golden_tokens(data, tmp_path, more):
-    flags = "--backend cuda --device cpu --dtype float32 --temperature 0 --max-tokens 3"
-    flags += " --max-seq-len 64 --max-batch 1 --no-instruction-tags --json --prompt=" + more
+def test_two_ranks_give_the_golden_tokens(data, tmp_path, more):
+    count = 200 if DEVICE.type == "cuda" else 3
+    flags = f"--backend cuda --device {DEVICE.type} --dtype float32 --temperature 0 --prompt="
+    flags += f" --max-tokens {count} --max-seq-len 256 --max-batch 1 --no-instruction-tags --json"
     command = [*launch.one_node(2), launch.GENERATE, data / "stories260K/two-shards"]
     environment = os.environ | launch.ENV | {"XDG_CACHE_HOME": str(tmp_path)}
-    (done,) = launch.run_together([*command, *flags.split()], env=environment)
+    environment["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1")
+    (done,) = launch.run_together([*command, *(flags + more).split()], env=environment)
     assert done.returncode == 0 and "failed its self-check" not in done.stderr, done.stderr
     assert f"2 ranks, each with the {'deterministic ' * bool(more)}cuda back end" in done.stderr
     golden = json.loads((data / "stories260K/greedy-200.json").read_text())
-    assert json.loads(done.stdout)["token_ids"] == golden[1:4]
+    assert json.loads(done.stdout)["token_ids"] == golden[1 : 1 + count]
 
 
 @needs_gpu

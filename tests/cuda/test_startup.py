@@ -9,6 +9,8 @@ from fastgen._backends.cuda import matmul, sampling
 from fastgen._backends.cuda.ops import CudaBackend
 from fastgen._backends.selfcheck import Product
 from fastgen._cli.main import main
+from fastgen._engine import sizing
+from fastgen._engine.draft_model import Costs
 from fastgen._serve.worker import Worker
 from tests.cuda.conftest import ARGS, PROMPTS, assert_same, build
 from tests.interpreter import needs_interpreter
@@ -91,6 +93,17 @@ def test_no_step_follows_a_later_failure(folder, expected, monkeypatch, stand_in
         assert "eager" in phases(gen)
 
 
+def test_a_full_card_is_not_held_against_graphs(folder, monkeypatch, stand_in_from_the_start):
+    def full(graphs, step):
+        raise RuntimeError("CUDA error: out of memory")
+
+    with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
+        patch.setattr("fastgen._backends.cuda.graphs.Graphs.capture", full)
+        build(folder)
+    with build(folder) as gen:
+        assert gen._engine.runner._graphs
+
+
 def test_a_wrong_replay_ends_in_eager_steps(
     folder, expected, monkeypatch, caplog, stand_in_from_the_start
 ):
@@ -130,3 +143,14 @@ def test_a_server_has_every_graph_and_kernel_before_it_listens(
         assert_same(gen.generate(PROMPTS, ARGS), expected)
         gen.generate([[5, 6] * 4], GenArgs(3))
         assert len(device.graphs) == 4 and device.compiled == compiled
+
+
+def test_a_draft_model_has_checks_and_graphs_of_its_own(
+    folder, expected, monkeypatch, stand_in_from_the_start
+):
+    monkeypatch.setattr(sizing, "draft_costs", lambda *_: Costs(0.01, 100))
+    with build(folder, draft=folder, speculate=2) as gen:
+        assert_same(gen.generate(PROMPTS[1:2], ARGS[1]), expected[1:2])
+        drafter = gen._engine.scheduler.drafter
+        assert drafter.accepted and drafter.runner._graphs
+        assert drafter.runner.ops is not gen._engine.runner.ops

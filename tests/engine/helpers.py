@@ -69,7 +69,7 @@ def joined(pieces):
 def assert_idle(gen):
     scheduler = gen._engine.scheduler
     assert not scheduler.waiting and not scheduler.running
-    assert not scheduler.drafter._records
+    assert not scheduler.drafter._records and not getattr(scheduler.drafter, "_computed", None)
     assert scheduler.pool.all_back() and scheduler.pool.available == scheduler.pool.size
 
 

@@ -125,7 +125,7 @@ def test_other_back_ends_give_the_same_tokens(folder, solo, backend, monkeypatch
     settings = {"device": "cpu"}
     if backend == "cuda":
         use_triton()
-        monkeypatch.setattr("fastgen._backends.cuda.choice.folder", lambda: tmp_path)
+        monkeypatch.setattr("fastgen._backends.cuda.verdicts.folder", lambda: tmp_path)
         settings = {"device": DEVICE, "attention": "triton", "kv_cache_tokens": 256}
     prompt, args = [A, A, A, B, A, A, A], seeded(16, logit_bias={A: 30.0, B: 30.0})
     [expected] = solo.generate([prompt], args)
@@ -243,7 +243,7 @@ def test_an_interrupt_while_drafting_harms_no_other_request(folder, solo, ops):
         assert 0 < drafter.accepted < drafter.guessed and at > 100
 
 
-@pytest.mark.parametrize("value", [-1, 65, 1.5, True, None, "4"])
+@pytest.mark.parametrize("value", [-1, 65, 1.5, True, "4"])
 def test_a_bad_count_is_refused(folder, value):
     with pytest.raises(ConfigError, match=r"^speculate is .*: give a whole number from 0 to 64$"):
         build(folder, speculate=value)

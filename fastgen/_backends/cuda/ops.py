@@ -110,6 +110,10 @@ class CudaBackend(ReferenceBackend):
             block = quantized.for_card(replace(block.with_tensors(tensors), order=None))
         super().write_rows(matrix, first, block)
 
+    def scratch(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """The graphs' pool would keep a block for each size that was captured."""
+        return self._workspace.take(shape, dtype)
+
     def place_low_rank(self, weights: LowRank) -> LowRank:
         self.require("low_rank")
         return super().place_low_rank(weights)
@@ -129,9 +133,9 @@ class CudaBackend(ReferenceBackend):
         def record() -> Graph:
             try:
                 return graphs.capture(step)
-            except torch.OutOfMemoryError:
-                raise
             except Exception as error:  # compilers and drivers raise anything
+                if isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error):
+                    raise torch.OutOfMemoryError from error  # the driver's own is a plain error
                 # No data moves in a capture, so a collective that fails there has lost no rank.
                 cause = cause_of(
                     error.__cause__ or error if isinstance(error, RankError) else error
@@ -159,9 +163,7 @@ class CudaBackend(ReferenceBackend):
         """NCCL orders a sum by the size of the message, and by a value's place in it."""
         if not self.deterministic or self.ranks.size == 1:
             return super().all_reduce(x)
-        self.ranks.all_gather(
-            parts := self._workspace.take((self.ranks.size, *x.shape), x.dtype), x
-        )
+        self.ranks.all_gather(parts := self.scratch((self.ranks.size, *x.shape), x.dtype), x)
         return rowwise.add_parts(x, parts)
 
     def token_counts(self) -> tuple[int, ...]:

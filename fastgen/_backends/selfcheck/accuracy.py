@@ -56,7 +56,8 @@ def _low_rank(given: Inputs, counts: tuple[int, ...]) -> list[Tensor]:
     slots = torch.arange(19, dtype=torch.int32, device=ops.device) % 3
     ops.low_rank(out, given.random(19, dim), weights, given.state, slots)
     matrices = [given.matrix(Product(PERIOD, dim, gated)) for gated in (False, True)]
-    return [out, *(given.multiply(given.random(5, dim), m, add=True) for m in matrices)]
+    x = given.random(5, dim)
+    return [out, *(given.multiply(x, m, addend=given.random(5, m.rows)) for m in matrices)]
 
 
 def _add_norm(given: Inputs, counts: tuple[int, ...]) -> list[Tensor]:

@@ -105,14 +105,10 @@ class Inputs:
         return matrix
 
     def multiply(
-        self, x: Tensor, matrix: Matrix, logits: bool = False, add: bool = False
+        self, x: Tensor, matrix: Matrix, logits: bool = False, addend: Tensor | None = None
     ) -> Tensor:
         """The least and the largest over the whole periods, the rest, and a margin of zeros."""
-        halves, addend = 1 + matrix.gated, None
-        outputs, dtype = matrix.rows // halves, torch.float32 if logits else x.dtype
-        if add:
-            repeats = torch.arange(outputs, device=x.device) % PERIOD
-            addend = self.random(len(x), halves, PERIOD)[:, :, repeats].flatten(1).contiguous()
+        outputs, dtype = matrix.rows >> matrix.gated, torch.float32 if logits else x.dtype
         out = torch.zeros(len(x), outputs + 16, dtype=dtype, device=x.device)
         self.ops.linear(out[:, :outputs], x, matrix, addend)
         if not (whole := outputs // PERIOD * PERIOD):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fastgen._backends.base import LowRank, Matrix
-from fastgen._backends.selfcheck.inputs import LONG_SLOT, PERIOD, Inputs
+from fastgen._backends.selfcheck.inputs import LONG_SLOT, PERIOD, Inputs, Product
 from fastgen._batch import RESULT_WIDTH, Feed, Setting
 from fastgen._quantized.packed import GROUP
 
@@ -65,7 +65,14 @@ def _low_rank(given: Inputs) -> Pairs:
         )
         return out
 
-    return _crowds(added, counts)
+    yield from _crowds(added, counts)
+    counts, values = ops.token_counts(), _cancelling(given, PERIOD, dim, 1)
+    matrix = given.matrix(Product(PERIOD, dim), values=values)
+    rows = _placed(given, _cancelling(given, counts[-1], dim, -1))
+    addend = _placed(given, given.noise(counts[-1], PERIOD) / 1000)
+    yield from _crowds(
+        lambda n: given.multiply(rows[-n:].clone(), matrix, addend=addend[-n:].clone()), counts
+    )
 
 
 def _add_norm(given: Inputs) -> Pairs:
@@ -99,7 +106,7 @@ def _sample(given: Inputs) -> Pairs:
 def _attention(given: Inputs) -> Pairs:
     """Tokens on both sides of a part's end: as one prompt, in chunks, and decoded.
 
-    There are chunks enough to fill the card, so that their keys are not split like the prompt's.
+    The many chunks fill the card, so each takes its parts in turn. A lone one shares them out.
     """
     first, count = 510, min(max(given.ops.processors, 4), 256)
     given.fill_long_slot(first)
@@ -112,6 +119,7 @@ def _attention(given: Inputs) -> Pairs:
     whole = attend([(0, count)])
     yield attend([(i, i + 2) for i in range(count - 1)])[1::2], whole[1:]
     yield attend([(i, i + 1) for i in range(count)]), whole
+    yield attend([(0, 3)]), whole[:3]
     yield attend([(count - 1, count)]), whole[-1:]
 
 

@@ -3,6 +3,7 @@
 import os
 import runpy
 import sys
+import tempfile
 from pathlib import Path
 
 from setuptools import Distribution, setup
@@ -21,11 +22,12 @@ class BuildWithKernels(build_py):
         folder = Path(self.build_lib, PACKAGE)
         for stale in folder.glob("*.so"):
             stale.unlink()
-        for isa in compiler["machine_isas"]():
-            try:
-                compiler["compile_library"](isa, folder)
-            except (compiler["CompileError"], OSError) as error:
-                print(f"warning: the {isa} kernels were not built: {error}", file=sys.stderr)
+        with tempfile.TemporaryDirectory() as objects:
+            for isa in compiler["machine_isas"]():
+                try:
+                    compiler["compile_library"](isa, folder, objects=Path(objects))
+                except (compiler["CompileError"], OSError) as error:
+                    print(f"warning: the {isa} kernels were not built: {error}", file=sys.stderr)
 
 
 class ForAnyPython(bdist_wheel):

@@ -9,6 +9,7 @@ from fastgen import _host, mp_utils
 from fastgen._backends import xformers_attention
 from fastgen._backends.base import Backend
 from fastgen._backends.cpu import library
+from fastgen._backends.cpu.choice import choose_isa
 from fastgen._backends.cpu.exchange import open_exchange
 from fastgen._backends.cpu.ops import CpuBackend
 from fastgen._backends.reference import ReferenceBackend
@@ -71,7 +72,8 @@ def pick_backend(
     )
     threads = options.threads or max(1, _host.usable_cores() // ranks.on_host)
     if kind == "cpu":
-        pool = ranks.together(lambda: library.Pool(library.choose_isa(), threads))
+        cpus = _host.cpus_to_pin(threads, int(os.environ.get("LOCAL_RANK", 0)), ranks.on_host)
+        pool = ranks.together(lambda: library.Pool(choose_isa(), threads, cpus))
         return CpuBackend(dtype, ranks, pool, open_exchange(ranks))
     if options.threads or ranks.size > 1:  # torchrun leaves each rank a single thread
         torch.set_num_threads(threads)
@@ -123,7 +125,7 @@ def _kind(options: Options, device: torch.device) -> str:
 
 def _native_problem() -> tuple[str, str] | None:
     try:
-        library.load(library.choose_isa())
+        library.load(choose_isa())
     except library.Unavailable as error:
         return f"the native CPU kernels are not available ({error})", "install g++ or clang"
     return None

@@ -14,15 +14,14 @@ from fastgen.errors import ConfigError
 CGROUPS = Path("/sys/fs/cgroup")
 CPUS = Path("/sys/devices/system/cpu")
 MEMBERSHIP = Path("/proc/self/cgroup")
+FEWEST_PINNED = 4
 BAD_READ = "offloaded weights could not be read from their scratch file: check the disk"
 
 
 def usable_cores() -> int:
     """Physical cores within the affinity mask and the cgroup's quota."""
     if hasattr(os, "sched_getaffinity"):
-        siblings = "cpu{}/topology/thread_siblings_list"
-        cpus = os.sched_getaffinity(0)
-        cores = len({tuple(_words(CPUS / siblings.format(cpu)) or [str(cpu)]) for cpu in cpus})
+        cores = len(_one_cpu_a_core())
     else:
         cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
     for group in _groups("cpu"):
@@ -31,6 +30,27 @@ def usable_cores() -> int:
         if len(quota) == 2 and quota[0].isdigit():
             cores = min(cores, math.ceil(int(quota[0]) / int(quota[1])))
     return max(1, cores)
+
+
+def cpus_to_pin(threads: int, local_rank: int, local_ranks: int) -> list[int]:
+    """A CPU for each thread, if the host's ranks take every core that they may use. Else none.
+
+    With cores to spare, other programs may be using some, and the system places threads better.
+    """
+    cpus = _one_cpu_a_core() if hasattr(os, "sched_getaffinity") else []
+    if threads < FEWEST_PINNED or not threads * local_ranks == len(cpus) == usable_cores():
+        return []
+    return cpus[local_rank % local_ranks * threads :][:threads]
+
+
+def _one_cpu_a_core() -> list[int]:
+    """Within the affinity mask, and NUMA node by node."""
+    cores: dict[object, tuple[int, int]] = {}
+    for cpu in sorted(os.sched_getaffinity(0)):
+        siblings = tuple(_words(CPUS / f"cpu{cpu}/topology/thread_siblings_list")) or cpu
+        node = next((int(path.name[4:]) for path in CPUS.glob(f"cpu{cpu}/node[0-9]*")), 0)
+        cores.setdefault(siblings, (node, cpu))
+    return [cpu for _, cpu in sorted(cores.values())]
 
 
 def free_memory() -> int:

@@ -63,7 +63,8 @@ class Quantizing:
         nested = self.nested_scales(name) if scheme == "nf4" else None
         span = slice(whole.start, whole.stop)
         importance = self._importance(name)[span] if scheme == "int4" else None
-        packed = quantize(self._dense(name, rows, range(width)[span]), scheme, importance)
+        dense = self._dense(name, rows, range(width)[span])
+        packed = quantize(dense, scheme, importance, rotated=scheme == "int8")
         if nested is not None:
             group = GROUP[scheme]
             per_row = -(-width // group)

@@ -166,4 +166,4 @@ def load_weights(source: Source, ops: Backend, progress: bool = False) -> Weight
 def _layout(data: Tensor | Packed) -> object:
     if isinstance(data, Tensor):
         return None
-    return data.scheme, None if data.order is None else data.order.tolist()
+    return data.scheme, data.rotated, None if data.order is None else data.order.tolist()

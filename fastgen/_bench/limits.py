@@ -9,6 +9,7 @@ import torch
 
 from fastgen import _host
 from fastgen._backends.base import Backend
+from fastgen._backends.cpu.library import Launch
 from fastgen._backends.cpu.ops import CpuBackend
 
 REPEATS = 7
@@ -47,8 +48,8 @@ def _native(ops: CpuBackend, size: int) -> Limits:
     data = torch.frombuffer(memory, dtype=torch.float32)
     data.numpy().fill(1)  # pages that were never written are all one page, which stays in cache
     sums = torch.zeros(pool.threads)
-    read = pool.encode([("probe_read", (sums, data, floats))])
-    multiply = pool.encode([("probe_fma", (sums, data, MULTIPLY_ADDS, 1e-7))])
+    read = pool.encode([Launch("probe_read", (sums, data, floats))])
+    multiply = pool.encode([Launch("probe_fma", (sums, data, MULTIPLY_ADDS, 1e-7))])
     return Limits(
         _rate(ops, data.nbytes, partial(pool.run, read)),
         _rate(ops, 2 * MULTIPLY_ADDS * pool.threads, partial(pool.run, multiply)),

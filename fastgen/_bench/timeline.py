@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastgen._backends.cpu.library import LAUNCH_BYTES, Pool
+from fastgen._backends.cpu.library import LAUNCH_BYTES, Launch, Pool
 from fastgen._bench.table import columns
 from fastgen._engine.runner import Step
 
@@ -29,7 +29,7 @@ class _Call:
 class Timeline:
     def __init__(self, pool: Pool) -> None:
         self._pool, self._origin = pool, time.perf_counter_ns()
-        self._read_clock = np.frombuffer(pool.encode([("probe_clock", (0,))]), np.int64)
+        self._read_clock = np.frombuffer(pool.encode([Launch("probe_clock", (0,))]), np.int64)
         self._calls: list[_Call] = []
         self._steps: list[tuple[Span, list[_Call]]] = []
 

@@ -10,7 +10,7 @@ from fastgen._checkpoint.quantized import FLOAT32, INT8, UINT8, Quantized
 from fastgen._quantized.nested import BLOCK, NestedScales
 from fastgen._quantized.packed import GROUP, Packed
 
-METHOD, VERSION = "fastgen", 1
+METHOD, VERSION = "fastgen", 2  # in version 1, int8 is not rotated
 # transformers does not look for this name. If it did, it would find no weights and invent them.
 INDEX = "fastgen.safetensors.index.json"
 _DTYPES = ("float32", "float16", "bfloat16")
@@ -51,6 +51,7 @@ class Saved(Quantized):
 
     def _take_parts(self, settings: Config) -> None:
         self.scheme = settings.values["scheme"] if ".layers." in self._module else "int8"
+        self._rotated = self.scheme == "int8" and settings.size("format_version") > 1
         rows, groups = self.rows, -(-self.cols // GROUP[self.scheme])
         width, self._groups = groups * GROUP[self.scheme], groups
         if self.scheme == "int8":
@@ -79,4 +80,7 @@ class Saved(Quantized):
             scales = part("scales")
         zeros = part("zeros") if self.scheme == "int4" else None
         # A file does not align its bytes for the wider units that kernels move them in.
-        return Packed(self.scheme, self.cols, part("codes").clone(), scales, zeros).narrow(cols)
+        codes = part("codes").clone()
+        return Packed(self.scheme, self.cols, codes, scales, zeros, None, self._rotated).narrow(
+            cols
+        )

@@ -30,7 +30,7 @@ def run(given: argparse.Namespace) -> int:
 
     from fastgen import _choose, _host, mp_utils
     from fastgen._backends import selfcheck
-    from fastgen._backends.cpu import library
+    from fastgen._backends.cpu import choice, library
     from fastgen._ranks import Ranks
 
     def say(name: str, value: object) -> None:
@@ -46,8 +46,8 @@ def run(given: argparse.Namespace) -> int:
     say("GPUs", ", ".join(gpus) or "none")
     say("host", f"{_host.usable_cores()} cores, {_host.free_memory() / 1e9:.1f} GB free")
     try:
-        library.load(isa := library.choose_isa())
-        say("CPU kernels", f"{isa} (this CPU runs {', '.join(library.runnable_isas())})")
+        library.load(isa := choice.choose_isa())
+        say("CPU kernels", f"{isa} (this CPU runs {', '.join(choice.runnable_isas())})")
     except library.Unavailable as error:
         say("CPU kernels", f"not available ({error})")
 

@@ -4,6 +4,7 @@ import errno
 import hashlib
 import logging
 import pickle
+import re
 import sqlite3
 import tempfile
 import time
@@ -171,8 +172,8 @@ class _Session:
         earlier = [run for run in self._manifest.runs if "engine" in run]
         if earlier and _arithmetic(earlier[0]) != _arithmetic(self._record):
             log.warning(
-                "the job began with other versions, ranks or devices: rounding may differ, so the "
-                "remaining rows may not be those of an undisturbed run"
+                "the job began with other versions, ranks, devices or instruction sets: rounding "
+                "may differ, so the remaining rows may not be those of an undisturbed run"
             )
 
     def _note(self, driver: Driver) -> list[tuple[str, int, float]]:
@@ -188,7 +189,9 @@ class _Session:
 
 
 def _arithmetic(run: dict[str, Any]) -> tuple[Any, ...]:
-    return run["versions"], run["engine"].get("device"), run["engine"].get("ranks")
+    engine = run["engine"]
+    kernels = re.findall(r"native (\w+) kernels", str(engine.get("backend")))
+    return run["versions"], engine.get("device"), engine.get("ranks"), kernels
 
 
 def _unspooled(spool: IO[bytes], count: int) -> Iterator[Row]:

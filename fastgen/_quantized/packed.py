@@ -30,6 +30,9 @@ class Packed:
 
     A byte's low nibble comes first. Code i belongs to input `order[i]`, or with no order to input
     i. A code whose input is -1, or is past `cols`, is padding and may hold anything.
+
+    If int8 is `rotated`, a group holds the `rotate` of its weights, and meets that of its inputs,
+    with zeros for padding. The product is the same, but neither side has outliers left.
     """
 
     scheme: str
@@ -38,6 +41,7 @@ class Packed:
     scales: Tensor  # [rows, groups]
     zeros: Tensor | None = None  # uint8 [rows, groups], in int4 alone
     order: Tensor | None = None  # int32 [width]
+    rotated: bool = False
 
     def __len__(self) -> int:
         return len(self.codes)
@@ -80,11 +84,27 @@ class Packed:
         if self.zeros is not None:
             levels -= self.zeros[..., None] / ZERO_STEPS
         values = (levels * self.scales[..., None]).flatten(1)
+        values = rotate(values) if self.rotated else values
         if self.order is None:
             return values[:, : self.cols]
         spread = values.new_zeros(len(self), self.cols + 1)  # padding lands in the last column
         spread[:, self.order] = values
         return spread[:, :-1]
+
+
+def rotate(values: Tensor) -> Tensor:
+    """Multiplies each 64 by Sylvester's Hadamard matrix over 8, which is its own inverse.
+
+    It adds in a fixed order, where a matrix product's would follow the shape and the threads.
+    """
+    columns = (values.reshape(-1, GROUP["int8"]) / 8).T.contiguous()  # long rows add faster
+    spare = torch.empty_like(columns)
+    for bit in (1, 2, 4, 8, 16, 32):
+        (low, high), (sums, gaps) = (t.view(32 // bit, 2, -1).unbind(1) for t in (columns, spare))
+        torch.add(low, high, out=sums)
+        torch.sub(low, high, out=gaps)
+        columns, spare = spare, columns
+    return columns.T.reshape(values.shape)
 
 
 @functools.cache

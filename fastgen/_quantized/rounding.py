@@ -7,17 +7,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastgen._quantized.packed import GROUP, NF4_LEVELS, ZERO_STEPS, Packed, join_nibbles
+from fastgen._quantized.packed import GROUP, NF4_LEVELS, ZERO_STEPS, Packed, join_nibbles, rotate
 
 PIECE_GROUPS = 4096  # the passes over a piece stay in the cache
 LARGEST_SCALE = 65504  # of float16; a group that holds infinity gets it
 REFITS = 2  # these take 90% of what refitting can gain
 
 
-def quantize(weights: Tensor, scheme: str, importance: Tensor | None = None) -> Packed:
+def quantize(
+    weights: Tensor, scheme: str, importance: Tensor | None = None, rotated: bool = False
+) -> Packed:
     """`weights` is [rows, cols], and begins at the start of a group.
 
-    int4 weighs each column's squared errors by its `importance`, which is positive.
+    int4 weighs each column's squared errors by its `importance`, which is positive. int8 may be
+    `rotated`.
     """
     cols, group = weights.shape[1], GROUP[scheme]
 
@@ -29,8 +32,9 @@ def quantize(weights: Tensor, scheme: str, importance: Tensor | None = None) -> 
         shares = grouped(torch.ones(cols) if importance is None else importance).T.contiguous()
         rounder = partial(_int4, shares=(shares / _fold(shares.clone()))[:, None])
     pieces = grouped(weights).split(max(1, PIECE_GROUPS * group // cols))
-    columns = zip(*map(rounder, pieces), strict=True)
-    return Packed(scheme, cols, *(torch.cat(parts).flatten(1) for parts in columns))
+    columns = zip(*(rounder(rotate(p.float()) if rotated else p) for p in pieces), strict=True)
+    codes, scales, *zeros = (torch.cat(parts).flatten(1) for parts in columns)
+    return Packed(scheme, cols, codes, scales, zeros[0] if zeros else None, None, rotated)
 
 
 def _int8(groups: Tensor) -> tuple[Tensor, ...]:

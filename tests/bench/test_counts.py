@@ -8,7 +8,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from fastgen import _memory
-from fastgen._backends.cpu import library
+from fastgen._backends.cpu import choice, library
 from fastgen._bench import limits, sweep
 from fastgen._bench.cost import Cost
 from fastgen._bench.source import shape_of
@@ -55,17 +55,17 @@ def test_a_prompt_costs_its_tokens_one_by_one_with_logits_for_the_last(pair):
     assert cost.prefill_flops(5) == total
 
 
-@pytest.mark.parametrize("isa", library.runnable_isas())
+@pytest.mark.parametrize("isa", choice.runnable_isas())
 def test_the_probes_do_all_the_work_that_they_are_credited_with(isa):
     pool, sums = library.Pool(isa, 3), torch.zeros(3)
     data = torch.randint(100, (3, 5 * 128), generator=torch.Generator().manual_seed(0)).float()
-    pool.run(pool.encode([("probe_read", (sums, data, data.shape[1]))]))
+    pool.run(pool.encode([library.Launch("probe_read", (sums, data, data.shape[1]))]))
     assert sums.tolist() == data.sum(1).tolist()
     # Each of the lanes starts at 1 and doubles count / lanes times.
     ones = torch.ones(32)
-    pool.run(pool.encode([("probe_fma", (sums, ones, 0, 1.0))]))
+    pool.run(pool.encode([library.Launch("probe_fma", (sums, ones, 0, 1.0))]))
     lanes = int(sums[0])
-    pool.run(pool.encode([("probe_fma", (sums, ones, 768, 1.0))]))
+    pool.run(pool.encode([library.Launch("probe_fma", (sums, ones, 768, 1.0))]))
     assert sums.tolist() == [lanes * 2 ** (768 / lanes)] * 3
     pool.close()
 

@@ -58,7 +58,9 @@ def hollow_model(
 
     def matrix(rows, cols, gated=False, scheme=scheme, ordered="order" in features):
         with _disable_current_modes():
-            like = quantize(torch.zeros(1, cols), scheme) if scheme else None
+            like = (
+                quantize(torch.zeros(1, cols), scheme, rotated=scheme == "int8") if scheme else None
+            )
         if ordered:
             like = replace(like, order=ops.zeros((like.width,), torch.int32))
         return ops.new_matrix(rows, cols, gated, like)

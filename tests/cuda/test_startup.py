@@ -39,7 +39,7 @@ def test_the_checks_have_the_models_own_sizes(folder, checked):
         ("int4", Product(32, 32)),
         ("int4", Product(100, 32, gated=True)),
         ("int4", Product(32, 100)),
-        ("int8", Product(300, 32)),
+        ("rotated", Product(300, 32)),
     }
 
 

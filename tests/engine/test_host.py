@@ -83,3 +83,23 @@ def test_memory(machine, files, free):
 def test_a_mapping_that_the_system_refuses():
     with pytest.raises(ConfigError, match="refused .* GB"):
         _host.map_memory(1 << 62)
+
+
+@pytest.mark.parametrize(
+    ("files", "place", "cpus"),
+    [
+        ({}, (8, 0, 1), list(range(8))),
+        ({}, (6, 0, 1), []),
+        ({}, (2, 1, 4), []),
+        ({f"cpu{i}/node{i % 2}/x": "" for i in range(8)}, (4, 1, 2), [1, 3, 5, 7]),
+        (
+            {f"cpu{i}/topology/thread_siblings_list": f"{i & 6}-{i | 1}" for i in range(8)},
+            (4, 0, 1),
+            [0, 2, 4, 6],
+        ),
+        (V2 | {"outer/my job/cpu.max": "400000 100000"}, (8, 0, 1), []),
+    ],
+)
+def test_threads_are_pinned_only_where_they_take_every_core(machine, files, place, cpus):
+    machine(files)
+    assert _host.cpus_to_pin(*place) == cpus

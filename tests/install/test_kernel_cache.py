@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from fastgen._backends.cpu import compiler, library
+from fastgen._backends.cpu import choice, compiler, library
 from fastgen.errors import ConfigError
 
 SOURCE = 'extern "C" __attribute__((visibility("default"))) int answer() { return %d; }'
@@ -63,7 +63,7 @@ def test_a_bad_compiler_is_named(source, monkeypatch, cxx, cause):
 
 def test_kernels_that_this_cpu_cannot_run_are_refused(monkeypatch):
     monkeypatch.setenv("FASTGEN_CPU_KERNELS", "portable")
-    assert library.choose_isa() == "portable"
+    assert choice.choose_isa() == "portable"
     monkeypatch.setenv("FASTGEN_CPU_KERNELS", "mmx")
     with pytest.raises(ConfigError, match="this CPU runs .*portable"):
-        library.choose_isa()
+        choice.choose_isa()

@@ -6,15 +6,20 @@ import pytest
 import torch
 
 from fastgen._backends import xformers_attention
-from fastgen._backends.cpu import library
+from fastgen._backends.cpu import choice, library
 from fastgen._backends.cpu.ops import CpuBackend
 from fastgen._ranks import Ranks
 from tests.interpreter import DEVICE, use_triton
-from tests.ops.emulated import neon_backend
+from tests.ops.emulated import SPELT_OUT, arm_backend
 
 NATIVE = [
-    *(f"cpu-{isa}" for isa in library.runnable_isas()),
+    *(f"cpu-{isa}" for isa in choice.runnable_isas()),
     pytest.param("qemu-neon", marks=pytest.mark.slow),
+]
+# Only their products differ from those of the builds above.
+OTHER_PRODUCTS = [
+    pytest.param(kind, marks=pytest.mark.slow)
+    for kind in ("qemu-neondot", *(f"cpu-{name}" for name in SPELT_OUT))
 ]
 KINDS = [*NATIVE, "cuda-triton"]
 ATTENTIONS = [
@@ -47,10 +52,12 @@ def backend():
             problem := xformers_attention.import_problem()
         ):
             pytest.skip(problem)
+        if kind[4:] in SPELT_OUT and SPELT_OUT[kind[4:]] not in choice.runnable_isas():
+            pytest.skip("this CPU lacks the instructions that stand in for the missing ones")
         if kind.startswith("cpu-"):
             ops = CpuBackend(dtype, Ranks(), library.Pool(kind[4:], threads))
-        elif kind == "qemu-neon":
-            ops = neon_backend(dtype, threads)
+        elif kind.startswith("qemu-"):
+            ops = arm_backend(kind[5:], dtype, threads)
         elif kind == "masked-xformers":
             ops = xformers_attention.MaskedXformersBackend(torch.device("cpu"), dtype, Ranks())
         else:

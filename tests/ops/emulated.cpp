@@ -16,7 +16,7 @@ static int64_t next() {
 int main(int, char** argv) {
   void* library = dlopen(argv[1], RTLD_NOW);
   if (!library) return fputs(dlerror(), stderr), 1;
-  void* pool = ((void* (*)(int64_t))dlsym(library, "fg_pool_open"))(atoi(argv[2]));
+  void* pool = ((void* (*)(int64_t, void*))dlsym(library, "fg_pool_open"))(atoi(argv[2]), nullptr);
   auto run = (int (*)(void*, int64_t*, int64_t))dlsym(library, "fg_pool_run");
   for (char name[32]; fread(name, sizeof name, 1, stdin) == 1; fflush(stdout)) {
     std::vector<std::vector<char>> blocks(next());

@@ -1,4 +1,4 @@
-"""The NEON kernels under qemu-user, behind the interface of the native thread pool."""
+"""Builds for other CPUs: Arm's under qemu-user, and x86's with instructions spelt out."""
 
 import functools
 import shutil
@@ -10,38 +10,48 @@ from pathlib import Path
 import pytest
 import torch
 
+from fastgen import _host
 from fastgen._backends.cpu import compiler
 from fastgen._backends.cpu.ops import CpuBackend
 from fastgen._ranks import Ranks
 
 CROSS = "aarch64-linux-gnu-g++"
+SPELT_OUT = {"spelt-bf16": "avx512vnni", "spelt-vnni": "avx2"}  # and the build that each needs
+_VNNI = compiler.BUILDS["avx512vnni"]
+compiler.BUILDS["spelt-bf16"] = _VNNI[0], _VNNI[1] | {"linear": ["-DHAS_BF16", "-DEMULATED"]}
+compiler.BUILDS["spelt-vnni"] = (
+    compiler.BUILDS["avx2"][0],
+    {"quantized": ["-DHAS_DOT", "-DEMULATED"]},
+)
 
 
 @functools.cache
-def _build():
+def _build(isa):
     folder = tempfile.TemporaryDirectory()
-    library = compiler.compile_library("neon", Path(folder.name), [CROSS])
+    library = compiler.compile_library(
+        isa, Path(folder.name), [CROSS], _host.cache_folder() / "objects"
+    )
     source, program = Path(__file__).with_suffix(".cpp"), f"{folder.name}/emulated"
     subprocess.run([CROSS, "-O1", source, "-o", program, "-ldl", "-pthread"], check=True)
     return folder, ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", program, library]
 
 
 class EmulatedPool:
-    isa = "neon"
+    """It has the interface of the native thread pool."""
 
-    def __init__(self, threads):
+    def __init__(self, isa, threads):
         if not (shutil.which(CROSS) and shutil.which("qemu-aarch64")):
             pytest.skip("needs qemu-user and g++-aarch64-linux-gnu")
-        self.threads = threads
+        self.isa, self.threads = isa, threads
         self.process = subprocess.Popen(
-            [*_build()[1], str(threads)], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+            [*_build(isa)[1], str(threads)], stdin=subprocess.PIPE, stdout=subprocess.PIPE
         )
 
     def encode(self, launches):
         return launches
 
     def run(self, launches):
-        for name, args in launches:
+        for name, args, _ in launches:
             blocks, fields = {}, b""
             for arg in args:
                 if isinstance(arg, torch.Tensor):
@@ -64,7 +74,7 @@ class EmulatedPool:
         self.process.communicate()
 
 
-def neon_backend(dtype, threads):
-    ops = CpuBackend(dtype, Ranks(), EmulatedPool(threads))
+def arm_backend(isa, dtype, threads):
+    ops = CpuBackend(dtype, Ranks(), EmulatedPool(isa, threads))
     ops.step_tokens = 300  # every launch ships its buffers whole
     return ops

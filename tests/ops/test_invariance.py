@@ -2,13 +2,14 @@
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from fastgen import GenArgs
+from fastgen._backends.cpu import matrices
 from fastgen._batch import Feed
-from tests.ops.conftest import NATIVE
-from tests.ops.harness import Layer, matrix, random
+from tests.ops.conftest import NATIVE, OTHER_PRODUCTS
+from tests.ops.harness import Layer, assert_close, matrix, random
 from tests.ops.test_sampling import sample
 
 
@@ -18,7 +19,7 @@ def product(ops, x, weight, gated):
     return out
 
 
-@pytest.mark.parametrize("kind", NATIVE)
+@pytest.mark.parametrize("kind", [*NATIVE, OTHER_PRODUCTS[1]])
 def test_a_row_of_a_product_is_the_same_in_any_batch(backend, kind, dtype):
     alone, crowded = backend(kind, dtype, threads=1), backend(kind, dtype, threads=3)
 
@@ -37,15 +38,15 @@ def test_a_row_of_a_product_is_the_same_in_any_batch(backend, kind, dtype):
 def test_attention_is_the_same_however_a_prompt_is_chunked(backend, kind, dtype):
     alone, crowded = backend(kind, dtype, threads=1), backend(kind, dtype, threads=5)
 
-    @settings(max_examples=3 if "qemu" in kind else 15)
+    @settings(max_examples=1 if "qemu" in kind else 8)
     @given(
-        st.integers(1, 7), st.sampled_from([6, 64, 80]), st.sets(st.integers(1, 149), max_size=5)
+        st.integers(1, 7), st.sampled_from([6, 64, 80]), st.sets(st.integers(1, 529), max_size=5)
     )
     def same(group, head_dim, cuts):
-        whole, chunked = (Layer(ops, 2 * group, 2, head_dim, [150]) for ops in (alone, crowded))
-        edges = sorted({0, *cuts, 149, 150})
+        whole, chunked = (Layer(ops, 2 * group, 2, head_dim, [530]) for ops in (alone, crowded))
+        edges = sorted({0, *cuts, 256, 257, 529, 530})
         parts = [chunked.step([Feed(0, a, b, 0)]) for a, b in zip(edges, edges[1:], strict=False)]
-        assert torch.equal(torch.cat(parts), whole.step([Feed(0, 0, 150, 0)]))
+        assert torch.equal(torch.cat(parts), whole.step([Feed(0, 0, 530, 0)]))
 
     same()
 
@@ -64,10 +65,58 @@ def test_builds_with_fused_multiply_add_agree_bit_for_bit(backend, kind, dtype):
 
     if NATIVE[0] == "cpu-portable":
         pytest.skip("this CPU has no fused multiply-add")
+    # bfloat16 dot products round their inputs, and add in another order.
+    best = next(name for name in NATIVE if name != "cpu-avx512bf16")
     for ours, theirs in zip(
-        outputs(backend(kind, dtype)), outputs(backend(NATIVE[0], dtype)), strict=True
+        outputs(backend(kind, dtype)), outputs(backend(best, dtype)), strict=True
     ):
         assert torch.equal(ours, theirs)
+
+
+@pytest.mark.parametrize("kind", [NATIVE[0], OTHER_PRODUCTS[1]])
+@pytest.mark.parametrize("rows", [1, 30])
+def test_only_bfloat16_dot_products_round_their_inputs(backend, kind, dtype, rows):
+    ops, x, weight = backend(kind, dtype), random(rows, 1100) / 3, random(70, 1100)
+    rounds = dtype == torch.bfloat16 and matrices.has(ops._pool.isa, "BF16")
+    wanted = (x.bfloat16().float() if rounds else x) @ weight.T
+    assert_close(product(ops, x, weight, False), wanted, torch.float32)
+
+
+@pytest.mark.parametrize("kind", NATIVE)
+@pytest.mark.parametrize("cache", [torch.float16, torch.int8], ids=str)
+def test_decoders_that_share_pages_get_the_bits_of_each_alone(backend, monkeypatch, kind, cache):
+    def layer_of(threads, lengths, shared):
+        ops = backend(kind, torch.float16, threads)
+        ops.cache_dtype = cache
+        layer = Layer(ops, 6, 2, 24, lengths)
+        table = layer.state.page_table
+        for slot, pages in enumerate(shared):
+            pages = min(pages, (lengths[slot] - 1) // 16, (lengths[0] - 1) // 16)
+            layer.inputs[slot][: 16 * pages] = layer.inputs[0][: 16 * pages].clone()
+            table[slot, :pages] = table[0, :pages].clone()
+            layer.fill(slot, lengths[slot] - 1)
+        return layer
+
+    sequence = st.tuples(st.sampled_from([9, 256, 257, 513, 600]), st.sampled_from([0, 15, 16, 37]))
+
+    @settings(max_examples=1 if "qemu" in kind else 10)
+    @given(st.lists(sequence, min_size=1, max_size=7), st.sampled_from([1, 5]), st.booleans())
+    @example([(600, 37)] * 6 + [(513, 16)], 5, False)
+    def same(sequences, threads, cramped):
+        lengths, shared = zip(*sequences, strict=True)
+        monkeypatch.setattr("fastgen._backends.cpu.ops.PARTS_FLOATS", 2000 if cramped else 1 << 20)
+        feeds = [Feed(slot, length - 1, length, 1) for slot, length in enumerate(lengths)]
+        together, alone = layer_of(threads, lengths, shared), layer_of(1, lengths, shared)
+        assert torch.equal(together.step(feeds), torch.cat([alone.step([f]) for f in feeds]))
+
+    same()
+
+
+@pytest.mark.parametrize("kind", NATIVE)
+def test_noise_made_by_other_threads_is_the_same(backend, kind):
+    logits, args = random(2, 5000), GenArgs(temperature=1.5, top_p=0.95, logprobs=3)
+    found = [sample(backend(kind, threads=threads), logits, args)[0] for threads in (1, 4)]
+    assert torch.equal(*found)
 
 
 @pytest.mark.parametrize("kind", NATIVE)

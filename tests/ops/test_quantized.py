@@ -6,10 +6,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from fastgen._backends.cpu import matrices
 from fastgen._batch import Feed
-from fastgen._quantized.packed import GROUP
-from fastgen._quantized.rounding import quantize
-from tests.ops.conftest import KINDS, NATIVE
+from fastgen._quantized import rounding
+from fastgen._quantized.packed import GROUP, rotate
+from tests.ops.conftest import KINDS, NATIVE, OTHER_PRODUCTS
 from tests.ops.harness import (
     assert_close,
     given,
@@ -21,9 +22,14 @@ from tests.ops.harness import (
 )
 
 
-@pytest.fixture(params=GROUP)
+@pytest.fixture(params=[*GROUP, "rotated"])
 def scheme(request):
     return request.param
+
+
+def quantize(weights, scheme):
+    rotated = scheme == "rotated"
+    return rounding.quantize(weights, "int8" if rotated else scheme, rotated=rotated)
 
 
 def product(ops, x, weights, gated=False, addend=None):
@@ -42,14 +48,16 @@ def expected(x, weights, gated=False, addend=0):
 
 def assert_near(found, wanted, ops, scheme, exact_inputs=False):
     """The native kernels round int4's inputs to 8 bits, and nf4's levels to 11."""
-    rounding = {"int8": 1e-4, "int4": 0 if exact_inputs else 2e-2, "nf4": 3e-3}[scheme]
-    if ops.name == "cpu" and rounding:
-        torch.testing.assert_close(found, wanted, rtol=0, atol=rounding * float(wanted.abs().max()))
+    errors = {"int8": 1e-4, "int4": 0 if exact_inputs else 2e-2, "nf4": 3e-3, "rotated": 1e-4}
+    if ops.name == "cpu" and matrices.has(ops._pool.isa, "DOT"):
+        errors["rotated"] = 2e-2  # with 8-bit inputs too
+    if ops.name == "cpu" and (error := errors[scheme]):
+        torch.testing.assert_close(found, wanted, rtol=0, atol=error * float(wanted.abs().max()))
     else:
         assert_close(found, wanted, ops.activation_dtype)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [*KINDS, *OTHER_PRODUCTS])
 @pytest.mark.parametrize(
     ("rows", "inputs", "outputs", "gated"),
     [(1, 256, 64, False), (3, 172, 43, True), (19, 8, 5, False), (70, 320, 100, True)],
@@ -100,7 +108,7 @@ def test_logits_are_not_rounded_to_16_bits(backend, monkeypatch, kind, fused):
     assert (out != out.bfloat16()).any()
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [*KINDS, *OTHER_PRODUCTS])
 def test_the_largest_sums_do_not_overflow(backend, kind, scheme):
     ops = backend(kind)
     weights = quantize(torch.tensor([[1.0], [-1.0]]).repeat(8, 128), scheme)
@@ -134,6 +142,25 @@ def test_rounding_the_inputs_is_int4s_only_error(backend, kind, rows):
     assert_close(product(backend(kind), x, weights), expected(rounded, weights), torch.float32)
 
 
+@pytest.mark.parametrize("kind", [*NATIVE, *OTHER_PRODUCTS])
+@pytest.mark.parametrize("rows", [1, 7, 70])
+def test_rounding_the_rotated_inputs_is_int8s_only_error(backend, kind, rows):
+    ops, weights, x = backend(kind), quantize(random(100, 320) / 18, "rotated"), random(rows, 320)
+    x[:, 7] *= 64  # the outlier that rotating is for
+    groups = rotate(x).unflatten(1, (-1, 64))
+    scales = groups.abs().amax(-1, keepdim=True)
+    scales /= 127 if matrices.has(ops._pool.isa, "DOT") else 32767
+    rounded = rotate(((groups * (1 / scales)).round() * scales).flatten(1))
+    assert_close(product(ops, x, weights), expected(rounded, weights), torch.float32)
+
+
+def test_the_rotation_is_sylvesters_hadamard_matrix():
+    x, hadamard = random(5, 3, 64), pytest.importorskip("scipy.linalg").hadamard(64)
+    torch.testing.assert_close(
+        rotate(x.flatten(1)), (x @ torch.tensor(hadamard / 8).float()).flatten(1)
+    )
+
+
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("cols", [range(100), range(64, 200), range(43, 86), range(199, 200)])
 def test_a_slice_may_cut_groups(backend, kind, scheme, cols):
@@ -153,8 +180,9 @@ def test_inputs_in_any_order(backend, kind, scheme):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_embedding(backend, kind, dtype):
-    ops, table = backend(kind, dtype), quantize(random(37, 200), "int8")
+@pytest.mark.parametrize("scheme", ["int8", "rotated"])
+def test_embedding(backend, kind, scheme, dtype):
+    ops, table = backend(kind, dtype), quantize(random(37, 200), scheme)
     state = new_state(ops, 1, 16)
     state.history[0, :5] = torch.tensor([10, 46, 9, 47, 27])
     with guarded(ops, 5, 200) as out:
@@ -163,7 +191,7 @@ def test_embedding(backend, kind, dtype):
     assert_close(out, wanted, ops.activation_dtype)
 
 
-@pytest.mark.parametrize("kind", NATIVE)
+@pytest.mark.parametrize("kind", [*NATIVE, *OTHER_PRODUCTS])
 def test_a_row_has_the_same_bits_in_any_batch(backend, kind, scheme):
     weights, x = quantize(random(2 * 72, 300), scheme), random(150, 300)
     whole = product(backend(kind), x, weights, gated=True)
@@ -173,9 +201,13 @@ def test_a_row_has_the_same_bits_in_any_batch(backend, kind, scheme):
         assert torch.equal(product(alone, x[rows], weights, gated=True), whole[rows])
 
 
-@pytest.mark.parametrize("kind", [kind for kind in NATIVE if kind != "cpu-portable"])
+@pytest.mark.parametrize(
+    "kind", [*(kind for kind in NATIVE if kind != "cpu-portable"), *OTHER_PRODUCTS]
+)
 @pytest.mark.parametrize("rows", [1, 9])
 def test_builds_with_fused_multiply_add_agree_bit_for_bit(backend, kind, scheme, rows):
     weights, x = quantize(random(2 * 72, 300) / 17, scheme), random(rows, 300)
-    ours, best = (product(backend(name), x, weights, gated=True) for name in (kind, NATIVE[0]))
-    assert torch.equal(ours, best)
+    ours, best = backend(kind), backend(NATIVE[0])
+    dots = {matrices.has(ops._pool.isa, "DOT") for ops in (ours, best)}
+    same = torch.equal(*(product(ops, x, weights, gated=True) for ops in (ours, best)))
+    assert same == (scheme != "rotated" or len(dots) == 1)  # else their inputs differ in width

@@ -182,22 +182,24 @@ def test_a_quantized_model_is_not_quantized_again(tmp_path, capsys):
     assert "already quantized" in failure(capsys, VERSION_1 / "int4", tmp_path)
 
 
-@pytest.mark.parametrize("scheme", ["int4", "nf4"])
-def test_version_1_always_opens(scheme):
-    """Never write these files again. The int4 model's embedding covers int8."""
-    wanted = json.loads((VERSION_1 / "scores.json").read_text())
-    with build(VERSION_1 / scheme, backend="reference", dtype="float32") as gen:
-        assert gen.score([wanted["text"]])[0] == pytest.approx(wanted[scheme], abs=1e-4)
+@pytest.mark.parametrize(("version", "scheme"), [(1, "int4"), (1, "nf4"), (2, "int8")])
+def test_every_version_always_opens(version, scheme):
+    """Never write these files again. The int4 model's embedding covers version 1's int8."""
+    saved = VERSION_1.with_name(f"version-{version}")
+    wanted = json.loads((saved / "scores.json").read_text())
+    for backend, tolerance in (("reference", 1e-4), ("cpu", 0.1)):
+        with build(saved / scheme, backend=backend, dtype="float32") as gen:
+            assert gen.score([wanted["text"]])[0] == pytest.approx(wanted[scheme], abs=tolerance)
 
 
 def test_a_later_version_is_refused_whatever_its_files_are_called(tmp_path):
     out = shutil.copytree(VERSION_1 / "int4", tmp_path / "out")
-    settings = {"quant_method": "fastgen", "format_version": 2, "scheme": "int3"}
+    settings = {"quant_method": "fastgen", "format_version": 3, "scheme": "int3"}
     edit_json(out / "config.json", quantization_config=settings)
-    with refused("version 2", "upgrade fastgen"):
+    with refused("version 3", "upgrade fastgen"):
         open_checkpoint(out)
     (out / "fastgen.safetensors.index.json").unlink()
-    with refused("version 2", "upgrade fastgen"):
+    with refused("version 3", "upgrade fastgen"):
         open_checkpoint(out)
 
 

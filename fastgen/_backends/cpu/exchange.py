@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from fastgen._backends.cpu.library import Launch
+from fastgen._backends.cpu.library import SMALL, Launch
 from fastgen._ranks import Ranks
 
 log = logging.getLogger("fastgen")
@@ -29,7 +29,14 @@ class Exchange:
         fcntl.lockf(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, ranks.rank)
         memory = torch.frombuffer(mmap.mmap(self._file.fileno(), 0), dtype=torch.uint8)
         slots = memory[ranks.size * COUNTER_BYTES :]
-        self._shared = (memory, slots, SLOT_SIZE, ranks.rank, ranks.size, self._file.fileno())
+        self._shared: tuple[Tensor | int, ...] = (
+            memory,
+            slots,
+            SLOT_SIZE,
+            ranks.rank,
+            ranks.size,
+            self._file.fileno(),
+        )
         self._timeout = float(ranks.timeout)
 
     def launches(self, last_op: str, out: Tensor, x: Tensor) -> Iterator[Launch]:
@@ -37,8 +44,11 @@ class Exchange:
         step = SLOT_SIZE // x.shape[1]
         for first in range(0, len(x), step):
             piece = x[first : first + step]
+            small = len(piece) * out.shape[1] <= SMALL
             for op, rows in (("post", piece), ("meet", piece), (last_op, out[first:])):
-                yield op, (*self._shared, rows, *piece.shape, self._timeout)
+                yield Launch(
+                    op, (*self._shared, rows, *piece.shape, self._timeout), small or op == "meet"
+                )
 
     def close(self) -> None:
         self._file.close()

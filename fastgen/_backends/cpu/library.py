@@ -9,9 +9,9 @@ import weakref
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import filelock
-import torch
 from torch import Tensor
 
 from fastgen import _host
@@ -20,33 +20,20 @@ from fastgen._ranks import LOST_CONTACT, give_up
 from fastgen.errors import ConfigError, RankError
 
 log = logging.getLogger("fastgen")
-# An op's name, and the fields of its struct in csrc/.
-Launch = tuple[str, tuple[Tensor | int | float, ...]]
 LAUNCH_BYTES = 24 * 8
+SMALL = 1 << 14  # floats, over which one thread is about as quick as a barrier is among many
 LOST_RANK, BAD_READ, LATE_RANK = 2, 3, 4  # `Failure` in team.h
 _unsaved: dict[str, ctypes.CDLL] = {}  # builds that no cache could take
 
 
+class Launch(NamedTuple):
+    name: str
+    args: tuple[Tensor | int | float, ...]  # the fields of the op's struct in csrc/
+    alone: bool = False  # it is too small to share among threads
+
+
 class Unavailable(Exception):
     """The native kernels cannot be had on this machine."""
-
-
-def runnable_isas() -> list[str]:
-    """The builds that this CPU can run, best first."""
-    isas = compiler.machine_isas()
-    if "avx2" in isas:
-        best = torch.backends.cpu.get_cpu_capability().lower()
-        if best == "avx512" and hasattr(torch.cpu, "get_capabilities"):
-            best += "vnni" if torch.cpu.get_capabilities().get("avx512_vnni") else ""
-        return isas[isas.index(best if best in isas else "portable") :]
-    return isas
-
-
-def choose_isa() -> str:
-    isas = runnable_isas()
-    if (isa := os.environ.get("FASTGEN_CPU_KERNELS") or isas[0]) not in isas:
-        raise ConfigError(f"FASTGEN_CPU_KERNELS is {isa!r}: this CPU runs {', '.join(isas)}")
-    return isa
 
 
 def load(isa: str) -> ctypes.CDLL:
@@ -91,11 +78,13 @@ def _compile(isa: str, command: list[str]) -> ctypes.CDLL:
 class Pool:
     """Native threads. The calling thread is one of them, and holds no GIL while it works."""
 
-    def __init__(self, isa: str, threads: int) -> None:
+    def __init__(self, isa: str, threads: int, cpus: Sequence[int] = ()) -> None:
+        """With `cpus`, each thread stays on its own."""
         self.isa, self.threads = isa, threads
+        self._cpus = (ctypes.c_int32 * threads)(*cpus) if cpus else None
         self._library = library = load(isa)
         library.fg_pool_open.argtypes, library.fg_pool_open.restype = (
-            [ctypes.c_int64],
+            [ctypes.c_int64, ctypes.c_void_p],
             ctypes.c_void_p,
         )
         library.fg_pool_close.argtypes, library.fg_pool_close.restype = [ctypes.c_void_p], None
@@ -107,15 +96,15 @@ class Pool:
     def encode(self, launches: Sequence[Launch]) -> bytes:
         """The launches as pool.cpp reads them. The caller keeps their tensors alive."""
         encoded = []
-        for name, args in launches:
+        for name, args, alone in launches:
             if name not in self._layouts:
                 address = ctypes.cast(self._library[f"fg_{name}"], ctypes.c_void_p).value or 0
                 fields = "".join("d" if isinstance(arg, float) else "q" for arg in args)
-                padding = LAUNCH_BYTES - 8 * (1 + len(args))
-                self._layouts[name] = address, struct.Struct(f"=Q{fields}{padding}x")
+                padding = LAUNCH_BYTES - 8 * (2 + len(args))
+                self._layouts[name] = address, struct.Struct(f"=Q{fields}{padding}xq")
             address, layout = self._layouts[name]
             values = [arg if isinstance(arg, int | float) else arg.data_ptr() for arg in args]
-            encoded.append(layout.pack(address, *values))
+            encoded.append(layout.pack(address, *values, alone))
         return b"".join(encoded)
 
     def run(self, encoded: bytes) -> None:
@@ -135,7 +124,10 @@ class Pool:
         self._closer()
 
     def _open(self) -> None:
-        self._process, self._handle = os.getpid(), self._library.fg_pool_open(self.threads)
+        self._process, self._handle = (
+            os.getpid(),
+            self._library.fg_pool_open(self.threads, self._cpus),
+        )
         if not self._handle:
             raise ConfigError(f"the system refused {self.threads} threads: lower --threads")
         self._closer = weakref.finalize(self, _close, self._library, self._handle, self._process)

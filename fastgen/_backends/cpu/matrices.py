@@ -7,20 +7,32 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastgen._backends.base import LowRank
+from fastgen._backends.cpu.compiler import BUILDS
 from fastgen._quantized.packed import GROUP, Packed
 
 LANES = 16
 DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int8: 3}
 SCHEMES = {"int8": 0, "int4": 1, "nf4": 2}
+INT8_BY_BYTES = 3
 
 
 def round_up(count: int, multiple: int) -> int:
     return -(-count // multiple) * multiple
 
 
-def units(block: Packed) -> list[Tensor]:
+def has(isa: str, feature: str) -> bool:
+    """DOT or BF16, as in simd.h."""
+    return any(f"-DHAS_{feature}" in flags for flags in BUILDS[isa][1].values())
+
+
+def scheme_of(weights: Packed, isa: str) -> int:
+    """The number that quantized.cpp knows it by."""
+    return INT8_BY_BYTES if weights.rotated and has(isa, "DOT") else SCHEMES[weights.scheme]
+
+
+def units(block: Packed, isa: str) -> list[Tensor]:
     """Its tensors, viewed so that an element is what a panel keeps together of one output."""
-    unit = torch.float16 if block.scheme == "int8" else torch.float32
+    unit = torch.float16 if scheme_of(block, isa) == SCHEMES["int8"] else torch.float32
     zeros = [] if block.zeros is None else [block.zeros.view(torch.int8)]
     return [block.codes.contiguous().view(unit), block.scales, *zeros]
 

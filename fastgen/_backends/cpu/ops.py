@@ -14,13 +14,15 @@ from fastgen._backends.base import Attend, Backend, Graph, LowRank, Matrix, Zero
 from fastgen._backends.cpu import matrices
 from fastgen._backends.cpu.exchange import SLOT_SIZE, Exchange
 from fastgen._backends.cpu.graph import HostCall, LaunchGraph, OnlyViews
-from fastgen._backends.cpu.library import Launch, Pool
+from fastgen._backends.cpu.library import SMALL, Launch, Pool
 from fastgen._backends.cpu.matrices import DTYPES, LANES, round_up
 from fastgen._batch import Batch, Setting, State
 from fastgen._quantized.packed import Packed
 from fastgen._ranks import Ranks
 
 ARENA_BYTES = 256 << 20
+PART_KEYS = 256  # as in attention.cpp
+PARTS_FLOATS = 1 << 22  # a sequence whose parts find no room takes them in turn
 
 
 class CpuBackend(Backend):
@@ -44,6 +46,7 @@ class CpuBackend(Backend):
         self._arena: mmap.mmap | None = None
         self._arena_used = 0
         self._staged = torch.empty(0)
+        self._kept: dict[str, Tensor] = {}
 
     def describe(self) -> str:
         threads = f"{self._pool.threads} thread{'s' * (self._pool.threads > 1)}"
@@ -54,7 +57,7 @@ class CpuBackend(Backend):
         self._pool.close()
         if self._exchange:
             self._exchange.close()
-        self._arena, self._staged = None, torch.empty(0)
+        self._arena, self._staged, self._kept = None, torch.empty(0), {}
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Carved from huge pages, since streaming weights through small ones misses the TLB."""
@@ -82,7 +85,10 @@ class CpuBackend(Backend):
         if like is None:
             self._make_room(padded)
             return Matrix(zeros((panels, padded * LANES), self.dtype), rows, cols, gated)
-        tensors = [zeros((panels, t.shape[1] * LANES), t.dtype) for t in matrices.units(like)]
+        tensors = [
+            zeros((panels, t.shape[1] * LANES), t.dtype)
+            for t in matrices.units(like, self._pool.isa)
+        ]
         order = None if like.order is None else like.order.clone()
         data = replace(like.with_tensors(tensors), order=order)
         self._make_room(matrices.rounded_floats(data))
@@ -90,7 +96,11 @@ class CpuBackend(Backend):
 
     def write_rows(self, matrix: Matrix, first: int, block: Tensor | Packed) -> None:
         half, first = divmod(first, matrix.rows // 2) if matrix.gated else (0, first)
-        parts = matrices.units(block) if isinstance(block, Packed) else [block.to(self.dtype)]
+        parts = (
+            matrices.units(block, self._pool.isa)
+            if isinstance(block, Packed)
+            else [block.to(self.dtype)]
+        )
         for panels, part in zip(matrix.tensors, parts, strict=True):
             part = part if part.stride(1) == 1 else part.contiguous()
             shape = (first, *part.shape, part.stride(0), panels.shape[1] * (1 + matrix.gated))
@@ -143,9 +153,11 @@ class CpuBackend(Backend):
         tensors = (batch.state.history, batch.token_slots, batch.positions)
         sizes = (*out.shape, first_id, table.rows, batch.state.stride)
         if isinstance(data := table.data, Packed):
-            self._launch("embed", out, data.codes, data.scales, *tensors, 0, *sizes)
+            layout = (data.codes.itemsize, data.rotated)
+            args = (data.codes, data.scales, *tensors, 0, *sizes, *layout)
         else:
-            self._launch("embed", out, data, 0, *tensors, DTYPES[self.dtype], *sizes)
+            args = (data, 0, *tensors, DTYPES[self.dtype], *sizes, 0, False)
+        self._launch("embed", out, *args, floats=4 * out.numel())
 
     def add_norm(
         self,
@@ -156,20 +168,24 @@ class CpuBackend(Backend):
         eps: float,
         accumulate: bool = True,
     ) -> None:
-        self._launch("add_norm", out, residual, delta, weight, *out.shape, accumulate, float(eps))
+        args = (out, residual, delta, weight, *out.shape, accumulate, float(eps))
+        self._launch("add_norm", *args, floats=out.numel())
 
     def linear(self, out: Tensor, x: Tensor, weight: Matrix, addend: Tensor | None = None) -> None:
         rows, inputs = x.shape
         product = (out, _or_null(addend), rows, out.shape[1], out.stride(0), weight.gated)
         if isinstance(data := weight.data, Packed):
-            scheme, groups = matrices.SCHEMES[data.scheme], matrices.groups_of(data)
+            scheme, groups = matrices.scheme_of(data, self._pool.isa), matrices.groups_of(data)
             order, zeros = _or_null(data.order), _or_null(data.zeros)
-            self._launch("round_inputs", self._staged, x, order, scheme, rows, inputs, groups)
+            sizes = (scheme, data.rotated, rows, inputs, groups)
+            self._launch("round_inputs", self._staged, x, order, *sizes, floats=x.numel())
             tensors = (self._staged, data.codes, data.scales, zeros)
             self._launch("quantized_linear", *product, *tensors, scheme, groups)
             return
-        if rows > 1 or inputs % LANES:  # one whole row is staged as it stands
-            self._launch("stage", self._staged, x, rows, inputs)
+        rounds = self.dtype == torch.bfloat16 and matrices.has(self._pool.isa, "BF16")
+        if rows > 1 or inputs % LANES or rounds:  # one whole row is staged as it stands
+            shape = (DTYPES[self.dtype], rows, inputs)
+            self._launch("stage", self._staged, x, *shape, floats=x.numel() // 2)
             x = self._staged
         self._launch("linear", *product, x, data, DTYPES[self.dtype], inputs)
 
@@ -207,15 +223,23 @@ class CpuBackend(Backend):
         tokens, all_heads, head_dim = qkv.shape
         tensors = (qkv, cache, angles, batch.state.page_table, batch.token_slots, batch.positions)
         sizes = (tokens, all_heads - 2 * kv_heads, kv_heads, head_dim, batch.state.stride)
-        self._launch("rope_cache", *tensors, DTYPES[self.cache_dtype], *sizes)
+        self._launch("rope_cache", *tensors, DTYPES[self.cache_dtype], *sizes, floats=qkv.numel())
 
     def attention(self, batch: Batch) -> Attend:
         layout = (batch.state.page_table, batch.slots, batch.query_starts, batch.key_lengths)
+        parts, cleared = -(-batch.state.page_table.shape[1] * LANES // PART_KEYS), False
 
         def attend(out: Tensor, qkv: Tensor, cache: Tensor) -> None:
-            _, heads, head_dim = out.shape
-            sizes = (len(batch.feeds), heads, cache.shape[1], head_dim, batch.state.stride)
-            self._launch("attention", out, qkv, cache, *layout, DTYPES[self.cache_dtype], *sizes)
+            nonlocal cleared
+            (_, heads, head_dim), count = out.shape, len(batch.feeds)
+            room = min(count * heads * parts * (round_up(head_dim, LANES) + LANES), PARTS_FLOATS)
+            memory = (self._keep("parts", room), done := self._keep("done", count * heads))
+            if not cleared:  # a step that failed may have left them counting
+                self._launch("clear", done, count * heads, floats=0)
+                cleared = True
+            sizes = (count, heads, cache.shape[1], head_dim, batch.state.stride, room)
+            dtype = DTYPES[self.cache_dtype]
+            self._launch("attention", out, qkv, cache, *layout, *memory, dtype, *sizes)
 
         return attend
 
@@ -231,27 +255,40 @@ class CpuBackend(Backend):
             batch.positions,
             batch.output_tokens,
         )
-        self._launch(
-            "sample", results, logits, *layout, *logits.shape, logits.stride(0), state.stride
-        )
+        args = (results, logits, *layout, *logits.shape, logits.stride(0), state.stride)
+        noise: Tensor | int = 0
+        if 2 * len(logits) <= self._pool.threads:
+            noise = self._keep("noise", len(logits) * round_up(logits.shape[1], LANES))
+            self._launch("noise", *args, noise)
+        self._launch("sample", *args, noise, floats=0 if len(logits) == 1 else math.inf)
+
+    def _keep(self, name: str, floats: int) -> Tensor:
+        """Scratch memory. A graph holds on to the one that it was captured with."""
+        if name not in self._kept or len(self._kept[name]) < floats:
+            self._kept[name] = self.zeros((1 << (floats - 1).bit_length(),), torch.float32)
+        return self._kept[name]
 
     def _make_room(self, row_floats: int) -> None:
         """For what one launch hands to the next, within an op."""
         if len(self._staged) < self.step_tokens * row_floats:
             self._staged = self.zeros((self.step_tokens * row_floats,), torch.float32)
 
-    def _launch(self, name: str, *args: Tensor | int | float) -> None:
+    def _launch(self, name: str, *args: Tensor | int | float, floats: float = math.inf) -> None:
+        """An op over few `floats` runs within the barrier of the one before it."""
+        self._submit(Launch(name, args, floats <= SMALL))
+
+    def _submit(self, launch: Launch) -> None:
         if self._recording is None:
-            self._pool.run(self._pool.encode([(name, args)]))
+            self._pool.run(self._pool.encode([launch]))
         else:
-            self._recording.append((name, args))
+            self._recording.append(launch)
 
     def _collective(self, last_op: str, out: Tensor, x: Tensor, over_gloo: HostCall) -> None:
         if self.ranks.size == 1:
             return
         if self._exchange and x.shape[1] <= SLOT_SIZE:
-            for name, args in self._exchange.launches(last_op, out, x):
-                self._launch(name, *args)
+            for launch in self._exchange.launches(last_op, out, x):
+                self._submit(launch)
         else:
             self.on_host(over_gloo)
 

@@ -97,11 +97,11 @@ class CudaBackend(ReferenceBackend):
         like = None if like is None else quantized.for_card(like[:1])
         if rows and (like is not None or self.deterministic):
             inputs = cols if like is None or like.order is None else like.width
-            self.require(like.scheme if like else "dense", Product(rows >> gated, inputs, gated))
+            self.require(_kernel(like), Product(rows >> gated, inputs, gated))
         if like is not None and like.order is not None:
             self.require("order")
         if like is not None and like.scheme == "int8":
-            self.require("int8_embed")
+            self.require(f"{_kernel(like)}_embed")
         return super().new_matrix(rows, cols, gated, like, zeros)
 
     def write_rows(self, matrix: Matrix, first: int, block: Tensor | Packed) -> None:
@@ -171,7 +171,7 @@ class CudaBackend(ReferenceBackend):
         return 1, *(n + 1 for n in (16, 32, 64, 128, 256) if n <= few)
 
     def embed(self, out: Tensor, table: Matrix, first_id: int, batch: Batch) -> None:
-        kernel = "int8_embed" if isinstance(table.data, Packed) else "embed"
+        kernel = f"{_kernel(table.data)}_embed" if isinstance(table.data, Packed) else "embed"
         if kernel in self.failed or table.rows == 0:
             return super().embed(out, table, first_id, batch)
         return rowwise.embed(out, table.data, first_id, batch)
@@ -192,11 +192,11 @@ class CudaBackend(ReferenceBackend):
         data = weight.data
         kernels = ["swiglu" if weight.gated else "linear", *["low_rank"] * (addend is not None)]
         if isinstance(data, Packed):
-            kernels += [data.scheme, *["order"] * (data.order is not None)]
+            kernels += [_kernel(data), *["order"] * (data.order is not None)]
         if self.failed.intersection(kernels) or weight.rows == 0:
             return super().linear(out, x, weight, addend)
-        if isinstance(data, Packed) and data.order is not None:
-            x = rowwise.reorder(x, data.order)
+        if isinstance(data, Packed) and (data.order is not None or data.rotated):
+            x = rowwise.reorder(x, data)
         # Few tokens wait for memory, so codes are widened in registers. For many, cuBLAS is faster.
         few = len(x) <= matmul.few_tokens(self.card, x.dtype)
         if self.deterministic or (few and isinstance(data, Packed)):
@@ -243,6 +243,11 @@ class CudaBackend(ReferenceBackend):
         if "sample" in self.failed:
             return super().sample(results, logits, batch)
         return sampling.sample(results, logits, batch, self._workspace)
+
+
+def _kernel(weight: Packed | None) -> str:
+    """The name of its self-check."""
+    return "dense" if weight is None else "rotated" if weight.rotated else weight.scheme
 
 
 def _multiply(out: Tensor, x: Tensor, weight: Tensor, addend: Tensor | None) -> None:

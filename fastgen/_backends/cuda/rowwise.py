@@ -14,9 +14,10 @@ MAX_PARTS = 8  # into which a product's inputs are cut
 def embed(out: Tensor, table: Tensor | Packed, first_id: int, batch: Batch) -> None:
     (tokens, dim), state = out.shape, batch.state
     rows, scales = table.tensors if isinstance(table, Packed) else (table, None)
+    rotated = isinstance(table, Packed) and table.rotated
     _embed[tokens, triton.cdiv(dim, BLOCK)](
         out, rows, scales, state.history, batch.token_slots, batch.positions,
-        state.stride, first_id, len(rows), dim, rows.shape[1], GROUP["int8"], BLOCK,
+        state.stride, first_id, len(rows), dim, rows.shape[1], GROUP["int8"], rotated, BLOCK,
     )  # fmt: skip
 
 
@@ -43,10 +44,12 @@ def add_parts(out: Tensor, parts: Tensor) -> None:
     )
 
 
-def reorder(x: Tensor, order: Tensor) -> Tensor:
-    """x[:, order], with zeros where `order` names no column."""
-    out = x.new_empty(len(x), len(order))
-    _reorder[len(x), triton.cdiv(len(order), BLOCK)](out, x, order, x.shape[1], len(order), BLOCK)
+def reorder(x: Tensor, weight: Packed) -> Tensor:
+    """The input of each of the weight's codes: zero for padding, and rotated if the codes are."""
+    out = x.new_empty(len(x), width := weight.width)
+    _reorder[len(x), triton.cdiv(width, BLOCK)](
+        out, x, weight.order, x.shape[1], width, weight.rotated, BLOCK
+    )
     return out
 
 
@@ -64,17 +67,19 @@ def rope_cache(qkv: Tensor, cache: Tensor, kv_heads: int, angles: Tensor, batch:
 def _embed(
     out: tl.tensor, table: tl.tensor, scales: tl.tensor, history: tl.tensor, slots: tl.tensor,
     positions: tl.tensor, state_stride: int, first_id: int, ids: int,
-    DIM: tl.constexpr, WIDTH: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr,
+    DIM: tl.constexpr, WIDTH: tl.constexpr, GROUP: tl.constexpr, ROTATED: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     place = tl.load(slots + token).to(tl.int64) * state_stride + tl.load(positions + token)
     row = tl.load(history + place).to(tl.int64) - first_id
-    held = (columns < DIM) & (row >= 0) & (row < ids)
+    held = (columns < WIDTH) & (row >= 0) & (row < ids)
     values = tl.load(table + row * WIDTH + columns, held, other=0)
     if scales is not None:
         scale = tl.load(scales + row * (WIDTH // GROUP) + columns // GROUP, held, other=0)
-        values = (values.to(tl.float32) * scale.to(tl.float32)).to(out.dtype.element_ty)
+        values = values.to(tl.float32) * scale.to(tl.float32)
+        values = (_rotate(values) if ROTATED else values).to(out.dtype.element_ty)
     tl.store(out + token * DIM + columns, values, columns < DIM)
 
 
@@ -132,13 +137,25 @@ def _add_parts(
 @triton.jit
 def _reorder(
     out: tl.tensor, x: tl.tensor, order: tl.tensor,
-    COLS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    COLS: tl.constexpr, WIDTH: tl.constexpr, ROTATED: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    source = tl.load(order + columns, columns < WIDTH, other=-1)
+    source = columns if order is None else tl.load(order + columns, columns < WIDTH, other=-1)
     values = tl.load(x + token * COLS + source, (source >= 0) & (source < COLS), other=0)
+    if ROTATED:
+        values = _rotate(values.to(tl.float32)).to(values.dtype)
     tl.store(out + token * WIDTH + columns, values, columns < WIDTH)
+
+
+@triton.jit
+def _rotate(x: tl.tensor) -> tl.tensor:
+    """`rotate` of packed.py. A round pairs by the index's lowest bit, and makes it the highest."""
+    groups: tl.constexpr = x.shape[0] // 64
+    for _ in tl.static_range(6):
+        low, high = tl.split(tl.reshape(x, (groups, 32, 2)))
+        x = tl.reshape(tl.permute(tl.join(low + high, low - high), (0, 2, 1)), (groups * 64,))
+    return x * 0.125
 
 
 @triton.jit

@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from fastgen._backends.base import LowRank
-from fastgen._backends.selfcheck.inputs import LONG_SLOT, PERIOD, Inputs, Product
+from fastgen._backends.selfcheck.inputs import LONG_SLOT, PERIOD, SCHEMES, Inputs, Product
 from fastgen._batch import BIAS_IDS, BIAS_VALUES, RESULT_WIDTH, TOP_VALUES, Feed, Setting
-from fastgen._quantized.packed import GROUP
 
 Check = Callable[[Inputs, tuple[int, ...]], list[Tensor]]  # it is given `Backend.token_counts`
 PROMPTS = [Feed(0, 0, 70, 1), Feed(1, 0, 5, 1)]
@@ -109,8 +108,9 @@ def _graph(given: Inputs, counts: tuple[int, ...]) -> list[Tensor]:
 
 # Only some runs use these kernels.
 OPTIONAL: dict[str, Check] = {
-    **{scheme: partial(_products, scheme=scheme) for scheme in ("dense", *GROUP)},
+    **{scheme: partial(_products, scheme=scheme) for scheme in SCHEMES},
     "int8_embed": partial(_embed, scheme="int8"),
+    "rotated_embed": partial(_embed, scheme="rotated"),
     "order": _order,
     "low_rank": _low_rank,
 }

@@ -9,10 +9,11 @@ from torch import Tensor
 from fastgen._backends.base import Backend, Matrix
 from fastgen._backends.reference import ReferenceBackend
 from fastgen._batch import Batch, Feed, State
-from fastgen._quantized.packed import Packed
+from fastgen._quantized.packed import GROUP, Packed
 from fastgen._quantized.rounding import quantize
 
 SLOTS, LONG_SLOT, LONG_KEYS = 4, 3, 1024  # the other slots have room for 128 keys
+SCHEMES = ("dense", *GROUP, "rotated")
 PERIOD = 96  # a matrix repeats this many rows, so that the CPU need not multiply it all
 BLOCK_ELEMENTS = 1 << 24
 
@@ -94,7 +95,10 @@ class Inputs:
             outputs = PERIOD + outputs % PERIOD
         if values is None:
             values = self.random(halves * PERIOD, product.inputs).cpu() / 32
-        rows = values if scheme == "dense" else replace(quantize(values, scheme), order=order)
+        rows: Tensor | Packed = values
+        if scheme != "dense":
+            stored = "int8" if scheme == "rotated" else scheme
+            rows = replace(quantize(values, stored, rotated=scheme == "rotated"), order=order)
         like = rows if isinstance(rows, Packed) else None
         matrix = self.ops.new_matrix(halves * outputs, product.inputs, product.gated, like)
         step = max(BLOCK_ELEMENTS // product.inputs // PERIOD, 1) * PERIOD

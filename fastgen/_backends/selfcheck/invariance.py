@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from fastgen._backends.base import LowRank, Matrix
-from fastgen._backends.selfcheck.inputs import LONG_SLOT, PERIOD, Inputs, Product
+from fastgen._backends.selfcheck.inputs import LONG_SLOT, PERIOD, SCHEMES, Inputs, Product
 from fastgen._batch import RESULT_WIDTH, Feed, Setting
-from fastgen._quantized.packed import GROUP
 
 Pairs = Iterator[tuple[Tensor, Tensor]]
 
@@ -52,7 +51,8 @@ def _multiply_last(given: Inputs, x: Tensor, matrix: Matrix, logits: bool, count
 
 
 def _low_rank(given: Inputs) -> Pairs:
-    ops, dim, counts = given.ops, given.shape.dim, (1, 19, 16 * given.ops.processors + 7)
+    ops, dim = given.ops, given.shape.dim
+    counts: tuple[int, ...] = (1, 19, 16 * ops.processors + 7)
     down = _cancelling(given, 32, dim, 1).view(2, 16, dim).to(ops.dtype)
     weights = ops.place_low_rank(LowRank(down, given.noise(2, 32, 16).to(ops.dtype), (32,)))
     given.state.table[:3, Setting.ADAPTER] = torch.tensor([2, 0, 1])
@@ -124,7 +124,7 @@ def _attention(given: Inputs) -> Pairs:
 
 
 CHECKS: dict[str, Callable[[Inputs], Pairs]] = {
-    **{scheme: partial(_products, scheme=scheme) for scheme in ("dense", *GROUP)},
+    **{scheme: partial(_products, scheme=scheme) for scheme in SCHEMES},
     "low_rank": _low_rank,
     "add_norm": _add_norm,
     "attention": _attention,

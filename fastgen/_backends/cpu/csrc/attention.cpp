@@ -1,6 +1,10 @@
 // Causal attention over paged keys. A row is one query head of one token, and a task is a few rows
-// that share a KV head. Softmax takes the whole row at once and keys are added in order, so a row's
-// bits do not depend on how its prompt was chunked.
+// that share a KV head.
+//
+// Keys are cut into parts at fixed positions. Each part has its own softmax, and a row's parts are
+// merged in order. So its bits do not depend on how its prompt was chunked, nor on whether one task
+// goes through its parts in turn or each has a task of its own. Decoding takes the second way to
+// keep many threads busy, and to read a part that several sequences share once for them all.
 #include <vector>
 
 #include "cache.h"
@@ -11,16 +15,27 @@ struct Attention {
   const float* qkv;  // [tokens, heads + 2 kv_heads, head_dim]
   void* cache;
   const i32 *page_table, *slots, *query_starts, *key_lengths;
-  i64 dtype, sequences, heads, kv_heads, head_dim, state_stride;
+  float* parts;            // `room` floats, for the parts that have tasks of their own
+  std::atomic<i32>* done;  // [sequences, heads]: how many of them. Zero before and after
+  i64 dtype, sequences, heads, kv_heads, head_dim, state_stride, room;
+
+  i64 group() const { return heads / kv_heads; }
+  i64 tokens(i64 s) const { return query_starts[s + 1] - query_starts[s]; }
+  const i32* pages(i64 s) const { return page_table + slots[s] * state_stride; }
+  // A part's weighted values are followed by its top score and its total weight.
+  i64 part_size() const { return round_up(head_dim, LANES) + LANES; }
 };
 
 namespace {
 
 constexpr int TASK_ROWS = std::min(12, ACCUMULATORS / PARTS);
+constexpr i64 PART_KEYS = 256, PART_PAGES = PART_KEYS / LANES;  // as in ops.py
+constexpr i64 STRIDE = PART_KEYS + LANES;  // of scores: odd, or the rows would share cache sets
+constexpr i64 IN_TURN = -1;
 
 // scores[m, 16 page...] = queries[m] . keys, for PAGES pages.
 template <class T, int ROWS, int PAGES>
-void score(float* scores, i64 stride, const float* queries, const HeadCache<T>& cache, i64 page,
+void score(float* scores, const float* queries, const HeadCache<T>& cache, i64 page,
            i64 last_page) {
   constexpr int REGS = PAGES * PARTS;
   const T *keys[PAGES], *ahead[PAGES];
@@ -39,106 +54,204 @@ void score(float* scores, i64 stride, const float* queries, const HeadCache<T>& 
   UNROLL for (int m = 0; m < ROWS; m++) {
     UNROLL for (int n = 0; n < REGS; n++) {
       if (cache.SCALED) sums[m][n] *= load(cache.scales(keys[n / PARTS]) + n % PARTS * WIDTH);
-      store(scores + m * stride + page * LANES + n * WIDTH, sums[m][n]);
+      store(scores + m * STRIDE + page * LANES + n * WIDTH, sums[m][n]);
     }
   }
 }
 
-// mixed[m, d...] = weights[m] . values, for GROUPS times 16 dimensions. Unused slots are not read.
+// out[m, d...] = weights[m] . values, for GROUPS times 16 dimensions. Unused slots are not read.
+// The sequence goes on to `final_page`, so the next part's first keys can be fetched meanwhile.
 template <class T, int ROWS, int GROUPS>
-void mix(float* mixed, const float* weights, i64 stride, const HeadCache<T>& cache, i64 length,
+void mix(float* out, const float* weights, const HeadCache<T>& cache, i64 length, i64 final_page,
          i64 d) {
   constexpr int REGS = GROUPS * PARTS;
   const i64 last_page = (length - 1) / LANES, padded = cache.padded;
   Vec sums[ROWS][REGS] = {};
   for (i64 page = 0; page <= last_page; page++) {
+    const i64 later = std::min(page + 4, final_page);
     const T *values = cache.values(page) + d,
-            *ahead = cache.values(std::min(page + 4, last_page)) + d;
+            *ahead = (later <= last_page ? cache.values(later) : cache.keys(later)) + d;
     for (i64 j = page * LANES, end = std::min(j + LANES, length); j < end; j++) {
       UNROLL for (unsigned i = 0; i < GROUPS * LANES; i += 64 / sizeof(T))
           __builtin_prefetch(ahead + i, 0, 2);
       add_products(
-          sums, [&](int m) { return splat(weights[m * stride + j]); },
+          sums, [&](int m) { return splat(weights[m * STRIDE + j]); },
           [&](int n) { return load(values + n * WIDTH); });
       values += padded, ahead += padded;
     }
   }
   UNROLL for (int m = 0; m < ROWS; m++) {
-    UNROLL for (int n = 0; n < REGS; n++) store(mixed + m * padded + d + n * WIDTH, sums[m][n]);
+    UNROLL for (int n = 0; n < REGS; n++) {
+      store(out + m * (padded + LANES) + d + n * WIDTH, sums[m][n]);
+    }
   }
 }
 
-// Turns `length` scores into weights, zeroes the rest of the row, and returns their sum.
-float soften(float* scores, i64 length, i64 size) {
-  std::fill(scores + length, scores + size, -INFINITY);
-  float top = maximum(size, [&](i64 i) { return load(scores + i); });
-  return sum(size, [&](i64 i) {
+// Turns `length` scores into weights, zeroes the rest of the row, and gives their top and their
+// sum.
+void softmax(float* scores, i64 length, i64 size, float* top_and_total) {
+  if (length <= 0) return (void)std::fill_n(scores, size, 0.f);
+  std::fill(scores + std::min(length, size), scores + size, -INFINITY);
+  const float top = top_and_total[0] = maximum(size, [&](i64 i) { return load(scores + i); });
+  top_and_total[1] = sum(size, [&](i64 i) {
     Vec weight = exp(load(scores + i) - top);
     store(scores + i, weight);
     return weight;
   });
 }
 
-template <class T, int ROWS>
-void attend(const Attention& a, i64 sequence, i64 kv_head, i64 first_row) {
-  constexpr int WIDE = groups_beside(ROWS);
-  const i64 group = a.heads / a.kv_heads, dim = a.head_dim;
-  const HeadCache<T> cache(a.cache, a.page_table + a.slots[sequence] * a.state_stride, kv_head,
-                           a.kv_heads, dim);
-  i64 tokens[ROWS], heads[ROWS], lengths[ROWS];
-  for (int m = 0; m < ROWS; m++) {
-    tokens[m] = a.query_starts[sequence] + (first_row + m) / group;
-    heads[m] = kv_head * group + (first_row + m) % group;
-    lengths[m] = a.key_lengths[sequence] - (a.query_starts[sequence + 1] - 1 - tokens[m]);
+void merge(float* all, const float* part, i64 padded) {
+  const float gap = part[padded] - all[padded];
+  const Vec fading = exp(splat(-std::abs(gap)));
+  const float *faded = gap > 0 ? all : part, *kept = gap > 0 ? part : all;
+  for (i64 d = 0; d < padded; d += WIDTH) {
+    store(all + d, mul_add(load(faded + d), fading, load(kept + d)));
   }
-  const i64 length = lengths[ROWS - 1], pages = ceil_div(length, LANES), padded = cache.padded;
-  const i64 stride = (round_up(pages, 4) + 1) * LANES;  // odd, or the rows would share cache sets
-  float* scores = scratch(ROWS * (stride + 2 * padded));
-  float *queries = scores + ROWS * stride, *mixed = queries + ROWS * padded;
+  all[padded + 1] = faded[padded + 1] * fading[0] + kept[padded + 1];
+  all[padded] = kept[padded];
+}
 
-  const float scale = 1 / std::sqrt((float)dim);
-  for (int m = 0; m < ROWS; m++) {
-    const float* query = a.qkv + (tokens[m] * (a.heads + 2 * a.kv_heads) + heads[m]) * dim;
-    for (i64 d = 0; d < padded; d++) queries[d * ROWS + m] = d < dim ? query[d] * scale : 0;
-  }
+// One part for all rows. Row m sees `lengths[m]` keys from the start of the sequence.
+template <class T, int ROWS>
+void attend_part(float* out, const float* queries, HeadCache<T> cache, const i64* lengths,
+                 i64 part) {
+  constexpr int WIDE = groups_beside(ROWS);
+  const i64 first = part * PART_KEYS, left = *std::max_element(lengths, lengths + ROWS) - first;
+  const i64 length = std::min(left, PART_KEYS), pages = ceil_div(length, LANES);
+  const i64 padded = cache.padded, final_page = (left - 1) / LANES;
+  cache.pages += part * PART_PAGES;
+  alignas(64) float scores[ROWS * STRIDE];
   for (i64 page = 0; page < pages; page += WIDE)
-    score<T, ROWS, WIDE>(scores, stride, queries, cache, page, pages - 1);
-  float totals[ROWS];
-  for (int m = 0; m < ROWS; m++) totals[m] = soften(scores + m * stride, lengths[m], pages * LANES);
+    score<T, ROWS, WIDE>(scores, queries, cache, page, pages - 1);
+  for (int m = 0; m < ROWS; m++) {
+    softmax(scores + m * STRIDE, lengths[m] - first, pages * LANES,
+            out + m * (padded + LANES) + padded);
+  }
   for (i64 j = 0; cache.SCALED && j < length; j += WIDTH) {  // the values' scales join the weights
     const Vec scales = load(cache.scales(cache.values(j / LANES)) + j % LANES);
-    for (float* row = scores + j; row < queries; row += stride) store(row, load(row) * scales);
+    for (float* row = scores + j; row < scores + ROWS * STRIDE; row += STRIDE)
+      store(row, load(row) * scales);
   }
   i64 d = 0;
   for (; d + WIDE * LANES <= padded; d += WIDE * LANES)
-    mix<T, ROWS, WIDE>(mixed, scores, stride, cache, length, d);
-  for (; d < padded; d += LANES) mix<T, ROWS, 1>(mixed, scores, stride, cache, length, d);
+    mix<T, ROWS, WIDE>(out, scores, cache, length, final_page, d);
+  for (; d < padded; d += LANES) mix<T, ROWS, 1>(out, scores, cache, length, final_page, d);
+}
+
+// Rows count from the start of `sequence`. Those of one part may run on into the next sequences.
+struct Task {
+  i64 sequence, first_row, rows, part;
+};
+
+// What every KV head does. All threads work out the same plan.
+struct Plan {
+  std::vector<Task> tasks;
+  std::vector<i64> places;  // of each sequence's parts, or IN_TURN
+
+  Plan(const Attention& a, i64 threads) : places(a.sequences, IN_TURN) {
+    // Whether a decoder's part is whole, and in the same pages as that of the decoder before it.
+    auto shares = [&](i64 s, i64 part) {
+      auto whole = [&](i64 s) { return a.tokens(s) == 1 && a.key_lengths[s] / PART_KEYS > part; };
+      if (s < 1 || s >= a.sequences || !whole(s) || !whole(s - 1)) return false;
+      const i32* pages = a.pages(s) + part * PART_PAGES;
+      return std::equal(pages, pages + PART_PAGES, a.pages(s - 1) + part * PART_PAGES);
+    };
+    const bool few = threads > 1 && a.sequences * a.kv_heads < 8 * threads;
+    i64 used = 0, most_parts = 0;
+    for (i64 s = 0; s < a.sequences; s++) {
+      const i64 parts = ceil_div(a.key_lengths[s], PART_KEYS),
+                size = parts * a.heads * a.part_size();
+      const bool apart =
+          parts > 1 && ((few && a.tokens(s) == 1) || shares(s, 0) || shares(s + 1, 0));
+      if (apart && used + size <= a.room) {
+        places[s] = used, used += size, most_parts = std::max(most_parts, parts);
+      }
+    }
+    // With few rows and many threads, shorter tasks keep the threads busy.
+    const i64 all_rows = a.query_starts[a.sequences] * a.heads;
+    const i64 height =
+        std::clamp<i64>(all_rows * std::max<i64>(most_parts, 1) / threads, 1, TASK_ROWS);
+    auto add = [&](i64 s, i64 rows, i64 part) {
+      for (i64 tile = 0, tiles = ceil_div(rows, height); tile < tiles; tile++) {
+        const i64 first = rows * tile / tiles;
+        tasks.push_back({s, first, rows * (tile + 1) / tiles - first, part});
+      }
+    };
+    for (i64 s = 0; s < a.sequences; s++) {
+      if (places[s] == IN_TURN) add(s, a.tokens(s) * a.group(), IN_TURN);
+      auto joins = [&](i64 s, i64 part) {
+        return shares(s, part) && places[s] != IN_TURN && places[s - 1] != IN_TURN;
+      };
+      for (i64 part = 0; places[s] != IN_TURN && part * PART_KEYS < a.key_lengths[s]; part++) {
+        if (joins(s, part)) continue;
+        i64 stop = s + 1;
+        while (joins(stop, part)) stop++;
+        add(s, (stop - s) * a.group(), part);
+      }
+    }
+  }
+};
+
+template <class T, int ROWS>
+void attend(const Attention& a, const Plan& plan, const Task& task, i64 kv_head) {
+  const i64 group = a.group(), dim = a.head_dim, size = a.part_size();
+  const HeadCache<T> cache(a.cache, a.pages(task.sequence), kv_head, a.kv_heads, dim);
+  const i64 padded = cache.padded;
+  float* queries = scratch(ROWS * (padded + 2 * size));
+  float *all = queries + ROWS * padded, *next = all + ROWS * size;
+  const float scale = 1 / std::sqrt((float)dim);
+  i64 sequences[ROWS], tokens[ROWS], heads[ROWS], lengths[ROWS];
   for (int m = 0; m < ROWS; m++) {
+    const i64 row = task.first_row + m;
+    const i64 s = sequences[m] = task.sequence + (task.part == IN_TURN ? 0 : row / group);
+    tokens[m] = a.query_starts[task.sequence] + row / group,
+    heads[m] = kv_head * group + row % group;
+    lengths[m] = a.key_lengths[s] - (a.query_starts[s + 1] - 1 - tokens[m]);
+    // The later keys of a shared part's rows are not in the pages of the task's own sequence.
+    if (s > task.sequence) lengths[m] = (task.part + 1) * PART_KEYS;
+    const float* query = a.qkv + (tokens[m] * (a.heads + 2 * a.kv_heads) + heads[m]) * dim;
+    for (i64 d = 0; d < padded; d++) queries[d * ROWS + m] = d < dim ? query[d] * scale : 0;
+  }
+  auto finish = [&](int m, const float* sums) {
     float* out = a.out + (tokens[m] * a.heads + heads[m]) * dim;
-    for (i64 i = 0; i < dim; i += WIDTH)
-      store(out + i, load(mixed + m * padded + i) / totals[m], dim - i);
+    for (i64 i = 0; i < dim; i += WIDTH) store(out + i, load(sums + i) / sums[padded + 1], dim - i);
+  };
+  const i64 first = std::max<i64>(task.part, 0);
+  const i64 stop = task.part == IN_TURN ? ceil_div(lengths[ROWS - 1], PART_KEYS) : first + 1;
+  for (i64 part = first; part < stop; part++) {
+    attend_part<T, ROWS>(part == first ? all : next, queries, cache, lengths, part);
+    for (int m = 0; m < ROWS && part > first; m++) {
+      if (lengths[m] > part * PART_KEYS) merge(all + m * size, next + m * size, padded);
+    }
+  }
+  for (int m = 0; m < ROWS; m++) {
+    if (task.part == IN_TURN) {
+      finish(m, all + m * size);
+      continue;
+    }
+    // Whoever stores a row's last part merges them all, so no other thread need wait.
+    const i64 count = ceil_div(a.key_lengths[sequences[m]], PART_KEYS);
+    float* parts = a.parts + plan.places[sequences[m]] + heads[m] * count * size;
+    std::copy_n(all + m * size, padded + 2, parts + task.part * size);
+    std::atomic<i32>& done = a.done[sequences[m] * a.heads + heads[m]];
+    if (done.fetch_add(1, std::memory_order_acq_rel) + 1 < count) continue;
+    for (i64 part = 1; part < count; part++) merge(parts, parts + part * size, padded);
+    finish(m, parts);
+    done.store(0, std::memory_order_relaxed);
   }
 }
 
 }  // namespace
 
 OP(attention, Attention) {
-  const i64 group = a.heads / a.kv_heads;
-  auto rows_of = [&](i64 s) { return (a.query_starts[s + 1] - a.query_starts[s]) * group; };
-  // With few sequences and many threads, shorter tasks keep the threads busy.
-  const i64 height =
-      std::clamp<i64>(a.query_starts[a.sequences] * a.heads / worker.count, 1, TASK_ROWS);
-  std::vector<i64> starts(a.sequences + 1);
-  for (i64 s = 0; s < a.sequences; s++)
-    starts[s + 1] = starts[s] + a.kv_heads * ceil_div(rows_of(s), height);
-  with_any_dtype(a.dtype, [&](auto* type) {
+  const Plan plan(a, worker.count);
+  const i64 count = plan.tasks.size();
+  with_cache_dtype(a.dtype, [&](auto* type) {
     using T = std::remove_pointer_t<decltype(type)>;
-    worker.share(starts.back(), 1, [&](i64 task, i64) {
-      i64 s = std::upper_bound(starts.begin(), starts.end(), task) - starts.begin() - 1;
-      i64 rows = rows_of(s), tiles = ceil_div(rows, height), tile = (task - starts[s]) % tiles;
-      i64 first = rows * tile / tiles, kv_head = (task - starts[s]) / tiles;
-      with_constant<TASK_ROWS>(rows * (tile + 1) / tiles - first,
-                               [&](auto ROWS) { attend<T, ROWS>(a, s, kv_head, first); });
+    worker.share(count * a.kv_heads, 1, [&](i64 index, i64) {
+      const Task& task = plan.tasks[index % count];
+      with_constant<TASK_ROWS>(task.rows,
+                               [&](auto ROWS) { attend<T, ROWS>(a, plan, task, index / count); });
     });
   });
 }

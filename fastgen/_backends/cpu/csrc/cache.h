@@ -22,3 +22,11 @@ struct HeadCache {
   T* values(i64 page) const { return keys(page) + half; }
   float* scales(const T* keys_or_values) const { return (float*)(keys_or_values + LANES * padded); }
 };
+
+// Calls f with a null pointer of the cache's type, which is never bfloat16.
+template <class F>
+INLINE void with_cache_dtype(i64 dtype, F f) {
+  if (dtype == 0) f((float*)nullptr);
+  else if (dtype == 1) f((Half*)nullptr);
+  else f((i8*)nullptr);
+}

@@ -1,4 +1,5 @@
 // Reads each token's row out of the panels, which a tied output head shares.
+#include "hadamard.h"
 #include "panels.h"
 #include "team.h"
 
@@ -8,17 +9,21 @@ struct Embed {
   const Half* scales;  // null, unless the table is int8
   const i32 *history, *slots, *positions;
   i64 dtype, tokens, dim, first_id, ids, state_stride;
+  i64 unit, rotated;  // of an int8 table: the codes of one row that lie together
 };
 
 static void widen_row(float* out, const Embed& a, i64 id) {
   constexpr i64 GROUP = 64;  // the layout is in quantized.cpp
   const i64 groups = ceil_div(a.dim, GROUP), lane = id % LANES;
-  const i8* codes = (const i8*)a.panels + id / LANES * groups * GROUP * LANES + 2 * lane;
+  const i8* codes = (const i8*)a.panels + id / LANES * groups * GROUP * LANES + a.unit * lane;
   for (i64 g = 0; g < groups; g++) {
     const float scale = load(a.scales + (id / LANES * groups + g) * LANES + lane, 1)[0];
-    for (i64 k = g * GROUP; k < std::min(a.dim, (g + 1) * GROUP); k++) {
-      out[k] = scale * codes[k / 2 * 2 * LANES + k % 2];
+    float group[GROUP];
+    for (i64 k = 0; k < GROUP; k += a.unit, codes += a.unit * LANES) {
+      for (i64 i = 0; i < a.unit; i++) group[k + i] = scale * codes[i];
     }
+    if (a.rotated) hadamard(group, group);
+    std::copy_n(group, std::min(GROUP, a.dim - g * GROUP), out + g * GROUP);
   }
 }
 

@@ -15,6 +15,13 @@ typedef u8 Bytes __attribute__((vector_size(WIDTH * 4)));
 #define X86(name, a, b) _mm256_##name((__m256i)(a), (__m256i)(b))
 #endif
 
+// In assembly, since GCC copies an intrinsic's sum to another register and back, each time.
+#if defined(HAS_DOT) && defined(ISA_avx512)
+#define VNNI(name, sums, a, b) asm("vp" #name " %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b))
+#elif defined(HAS_DOT) && defined(ISA_avx2) && !defined(EMULATED)
+#define VNNI(name, sums, a, b) asm("%{vex%} vp" #name " %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b))
+#endif
+
 // The four bytes at p, in every lane.
 INLINE Ints spread(const void* p) { return Ints{} + read<i32>(p); }
 
@@ -27,6 +34,18 @@ INLINE Words load_words(const u8* p) {
 #else
   typedef i8 Narrow __attribute__((vector_size(WIDTH * 2)));
   return __builtin_convertvector(read<Narrow>(p), Words);
+#endif
+}
+
+// The low bits of each lane.
+template <class T>
+INLINE void store_narrow(T* p, Ints x) {
+#if defined(ISA_avx512)
+  if constexpr (sizeof(T) == 1) write(p, _mm512_cvtepi32_epi8((__m512i)x));
+  else write(p, _mm512_cvtepi32_epi16((__m512i)x));
+#else
+  typedef T Narrow __attribute__((vector_size(WIDTH * sizeof(T))));
+  write(p, __builtin_convertvector(__builtin_convertvector(x, Shorts), Narrow));
 #endif
 }
 
@@ -58,15 +77,37 @@ INLINE Ints dot_words(Words a, Words b) {
 // The same, added to `sums`. VNNI's one instruction is slow unless CHAINS other sums hide its wait.
 template <int CHAINS>
 INLINE Ints add_words(Ints sums, Words a, Words b) {
-#if defined(ISA_avx512vnni)
-  if (CHAINS >= 4) return (Ints)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)a, (__m512i)b);
+#if defined(VNNI)
+  if (CHAINS >= 4) {
+    VNNI(dpwssd, sums, a, b);
+    return sums;
+  }
 #endif
   return sums + dot_words(a, b);
 }
 
+// Adds the dot product of each lane's four codes and four signed bytes of x. On x86 the codes are
+// unsigned, so a signed one is given with CODE_BIAS added.
+#if defined(ISA_neon)
+constexpr int CODE_BIAS = 0;
+#else
+constexpr int CODE_BIAS = 128;
+#endif
+INLINE Ints add_bytes(Ints sums, Bytes codes, Ints x) {
+#if defined(VNNI)
+  VNNI(dpbusd, sums, codes, x);
+  return sums;
+#elif defined(HAS_DOT) && defined(ISA_neon)
+  return vdotq_s32(sums, (int8x16_t)codes, (int8x16_t)x);
+#else
+  return sums + dot_words((Words)codes & 255, (Words)((Pairs)x << 8) >> 8) +
+         dot_words((Words)((Pairs)codes >> 8), (Words)x >> 8);
+#endif
+}
+
 // `add_codes` adds the products of codes, which are below 16, and signed bytes of x, up to 8 times
 // over. `total_codes` then gives the sum for each lane's four bytes.
-#if defined(ISA_avx512vnni)
+#if defined(HAS_DOT)
 using CodeSums = Ints;
 INLINE Ints total_codes(CodeSums sums) { return sums; }
 #else
@@ -75,8 +116,8 @@ INLINE Ints total_codes(CodeSums sums) { return dot_words(sums, Words{} + 1); }
 #endif
 
 INLINE CodeSums add_codes(CodeSums sums, Bytes codes, Ints x) {
-#if defined(ISA_avx512vnni)
-  return (Ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)codes, (__m512i)x);
+#if defined(HAS_DOT)
+  return add_bytes(sums, codes, x);
 #elif defined(X86)
   return sums + (Words)X86(maddubs_epi16, codes, x);
 #elif defined(ISA_neon)

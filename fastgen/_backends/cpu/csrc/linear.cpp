@@ -10,10 +10,13 @@ constexpr i64 BLOCK_INPUTS = 512;  // a tile's inputs stay in L1, and a task's w
 constexpr i64 BLOCK_ROWS = 256;
 
 template <class T>
+using Input = std::conditional_t<IN_PAIRS<T>, T, float>;
+
+template <class T>
 struct Tile {
-  const float* x;    // [inputs / 16, ROWS, 16]
-  const T* weights;  // of the first panel
-  float* sums;       // [ROWS, COLUMNS]
+  const Input<T>* x;  // [inputs / 16, ROWS, 16]
+  const T* weights;   // of the first panel
+  float* sums;        // [ROWS, COLUMNS]
   i64 panel_size, inputs;
   bool resume;        // whether `sums` holds the earlier inputs' share
   const char* ahead;  // weights to prefetch, `ahead_step` bytes for each pair of inputs
@@ -29,7 +32,7 @@ __attribute__((noinline)) void multiply(const Tile<T>& t) {
       sums[m][n] = t.resume ? load(t.sums + m * COLUMNS + n * WIDTH) : Vec{};
     }
   }
-  const float* x = t.x;
+  const Input<T>* x = t.x;
   const T* w = t.weights;
   const char* ahead = t.ahead;
   const i64 panel_size = t.panel_size, ahead_step = t.ahead_step;
@@ -41,11 +44,17 @@ __attribute__((noinline)) void multiply(const Tile<T>& t) {
         }
       }
       ahead += ahead_step;
-      UNROLL for (int second = 0; second < 2; second++) {
-        asm volatile("" : "+r"(w));  // load the pair again: there is no register to keep it in
-        add_products(
-            sums, [&](int m) { return splat(x[m * LANES + second]); },
-            [&](int n) { return load_weights(w + n / PARTS * panel_size, n % PARTS, second); });
+      if constexpr (IN_PAIRS<T>) {
+        add_products<true>(
+            sums, [&](int m) { return (Vec)(Bits{} + read<u32>(x + m * LANES)); },
+            [&](int n) { return read<Vec>(w + n / PARTS * panel_size + n % PARTS * WIDTH * 2); });
+      } else {
+        UNROLL for (int second = 0; second < 2; second++) {
+          asm volatile("" : "+r"(w));  // load the pair again: there is no register to keep it in
+          add_products(
+              sums, [&](int m) { return splat(x[m * LANES + second]); },
+              [&](int n) { return load_weights(w + n / PARTS * panel_size, n % PARTS, second); });
+        }
       }
     }
   }
@@ -69,30 +78,33 @@ void multiply_panels(Tile<T> tile, int panels) {
 }  // namespace
 
 struct Stage {
-  float* staged;   // [rows, inputs padded to 16], tile after tile
+  void* staged;    // [rows, inputs padded to 16], tile after tile
   const float* x;  // [rows, inputs]
-  i64 rows, inputs;
+  i64 dtype, rows, inputs;
 };
 
 // Interleaves the rows of each tile, so that `multiply` reads them as one stream.
 OP(stage, Stage) {
   const Tiling tiling(a.rows, TILE_ROWS);
   const i64 padded = round_up(a.inputs, LANES);
-  worker.share_rows(tiling.count, TILE_ROWS * padded, [&](i64 tile) {
-    i64 first = tiling.start(tile), height = tiling.start(tile + 1) - first;
-    for (i64 m = 0; m < height; m++) {
-      const float* from = a.x + (first + m) * a.inputs;
-      float* to = a.staged + first * padded + m * LANES;
-      for (i64 k = 0; k < padded; k += WIDTH) {
-        store(to + k / LANES * LANES * height + k % LANES, load(from + k, a.inputs - k));
+  with_dtype(a.dtype, [&](auto* type) {
+    using X = Input<std::remove_pointer_t<decltype(type)>>;
+    worker.share_rows(tiling.count, TILE_ROWS * padded, [&](i64 tile) {
+      i64 first = tiling.start(tile), height = tiling.start(tile + 1) - first;
+      for (i64 m = 0; m < height; m++) {
+        const float* from = a.x + (first + m) * a.inputs;
+        X* to = (X*)a.staged + first * padded + m * LANES;
+        for (i64 k = 0; k < padded; k += WIDTH) {
+          store(to + k / LANES * LANES * height + k % LANES, load(from + k, a.inputs - k));
+        }
       }
-    }
+    });
   });
 }
 
 struct Linear {
   Product product;
-  const float* staged;
+  const void* staged;
   const void* panels;
   i64 dtype, inputs;
 };
@@ -114,7 +126,7 @@ static void run_task(const Linear& a, i64 panel, int panels, i64 begin, i64 end)
         k + block < padded ? weights + (k + block) * LANES : weights + panels * panel_size;
     for (i64 t = begin, row = first_row; t < end; t++) {
       int height = tiling.start(t + 1) - row;
-      Tile<T> tile{a.staged + row * padded + k * height,
+      Tile<T> tile{(const Input<T>*)a.staged + row * padded + k * height,
                    weights + k * LANES,
                    sums + (row - first_row) * COLUMNS,
                    panel_size,

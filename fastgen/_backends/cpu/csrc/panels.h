@@ -12,6 +12,15 @@ constexpr i64 index_in_panel(i64 input, i64 lane) {
   return input * LANES + lane;
 }
 
+// Whether a product multiplies these weights in pairs, by inputs rounded to their type.
+#if defined(HAS_BF16)
+template <class T>
+constexpr bool IN_PAIRS = std::is_same_v<T, BFloat>;
+#else
+template <class T>
+constexpr bool IN_PAIRS = false;
+#endif
+
 // One register of a panel, for the first or second input of the pair that starts at `pair`.
 template <class T>
 INLINE Vec load_weights(const T* pair, int part, int second) {
@@ -35,11 +44,6 @@ using Unit = std::conditional_t<sizeof(T) == 4 || std::is_same_v<T, BFloat>, u32
 typedef u32 Units4 __attribute__((vector_size(16)));
 typedef u16 Units8 __attribute__((vector_size(16)));
 
-#if defined(__clang__)
-#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
-#else
-#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, decltype(a){__VA_ARGS__})
-#endif
 INLINE void interleave(Units4 a, Units4 b, Units4* out) {
   out[0] = SHUFFLE(a, b, 0, 4, 1, 5), out[1] = SHUFFLE(a, b, 2, 6, 3, 7);
 }

@@ -1,5 +1,8 @@
-// The thread pool, which runs a list of launches with a barrier after each.
+// The thread pool, which runs a list of launches with a barrier after each. One that is too small
+// to share gets no barrier of its own: the last thread to reach the one before runs it, and then
+// opens.
 #include <pthread.h>
+#include <sched.h>
 #include <signal.h>
 
 #include <chrono>
@@ -16,14 +19,41 @@
 
 struct Launch {
   void (*op)(const void* args, const Worker&);
-  i64 args[23];
+  i64 args[22];
+  i64 alone;
 };
 
 namespace {
 
+// Keeps a thread on one CPU for as long as it lives, or if that is negative does nothing.
+class Pin {
+#if defined(__linux__)
+ public:
+  explicit Pin(int cpu) {
+    cpu_set_t one;
+    CPU_ZERO(&one);
+    if (cpu < 0 || cpu >= CPU_SETSIZE || sched_getaffinity(0, sizeof before_, &before_)) return;
+    CPU_SET(cpu, &one);
+    moved_ = sched_setaffinity(0, sizeof one, &one) == 0;
+  }
+  ~Pin() {
+    if (moved_) sched_setaffinity(0, sizeof before_, &before_);
+  }
+
+ private:
+  cpu_set_t before_;
+  bool moved_ = false;
+#else
+ public:
+  explicit Pin(int) {}
+#endif
+};
+
 class Pool {
  public:
-  explicit Pool(int size) : size_(size), counters_(2 * size) {}
+  Pool(int size, const i32* cpus) : size_(size), counters_(2 * size), cpus_(size, -1) {
+    if (cpus) cpus_.assign(cpus, cpus + size);
+  }
 
   void start() {
     for (int i = 1; i < size_; i++) threads_.emplace_back([this, i] { serve(i); });
@@ -35,15 +65,31 @@ class Pool {
   }
 
   Failure run(const Launch* launches, i64 count) {
-    if (count == 0) return Failure::NONE;
     failure_ = Failure::NONE;
+    for (; count > 0 && launches->alone; count--) attempt(*launches++, ALONE);
+    if (count == 0) return failure_;
+    const Pin pin(cpus_[0]);  // this thread is the program's, so it is only borrowed
     for (Counter& counter : counters_) counter.taken.store(0, std::memory_order_relaxed);
     post(launches, count);
     work(0);
     return failure_;
   }
 
+  i64 barriers() const { return round_; }
+
  private:
+  static constexpr Worker ALONE{0, 1, nullptr, nullptr};
+
+  void attempt(const Launch& launch, const Worker& worker) {
+    try {
+      if (failure_ == Failure::NONE) launch.op(launch.args, worker);
+    } catch (const std::bad_alloc&) {
+      failure_ = Failure::NO_MEMORY;
+    } catch (Failure failure) {
+      failure_ = failure;
+    }
+  }
+
   void post(const Launch* launches, i64 count) {
     std::lock_guard<std::mutex> lock(mutex_);
     launches_ = launches;
@@ -53,6 +99,7 @@ class Pool {
   }
 
   void serve(int index) {
+    const Pin pin(cpus_[index]);
     sigset_t all;  // signals belong to the interpreter's threads
     sigfillset(&all);
     pthread_sigmask(SIG_BLOCK, &all, nullptr);
@@ -71,25 +118,21 @@ class Pool {
   }
 
   void work(int index) {
-    const Launch* launches = launches_;
-    for (i64 i = 0, count = count_; i < count; i++) {
+    const Launch *launch = launches_, *end = launch + count_;
+    for (i64 turn = 0; launch < end; turn++) {
       // Launches take turns with two sets of counters, so the idle set can be cleared safely.
-      counters_[(i + 1) % 2 * size_ + index].taken.store(0, std::memory_order_relaxed);
-      try {
-        Worker worker{index, size_, &counters_[i % 2 * size_]};
-        if (failure_ == Failure::NONE) launches[i].op(launches[i].args, worker);
-      } catch (const std::bad_alloc&) {
-        failure_ = Failure::NO_MEMORY;
-      } catch (Failure failure) {
-        failure_ = failure;
-      }
-      barrier();
+      counters_[(turn + 1) % 2 * size_ + index].taken.store(0, std::memory_order_relaxed);
+      attempt(*launch++, {index, size_, &counters_[turn % 2 * size_], nullptr});
+      const Launch* small = launch;
+      while (launch < end && launch->alone) launch++;
+      barrier(small, launch);
     }
   }
 
-  void barrier() {
+  void barrier(const Launch* small, const Launch* end) {
     i64 round = round_.load(std::memory_order_relaxed);
     if (arrived_.fetch_add(1, std::memory_order_acq_rel) == size_ - 1) {
+      for (; small < end; small++) attempt(*small, ALONE);
       arrived_.store(0, std::memory_order_relaxed);
       round_.store(round + 1, std::memory_order_release);
     }
@@ -98,6 +141,7 @@ class Pool {
 
   const int size_;
   std::vector<Counter> counters_;
+  std::vector<int> cpus_;
   std::vector<std::thread> threads_;
   std::mutex mutex_;
   std::condition_variable wake_;
@@ -124,10 +168,10 @@ float* scratch(i64 floats) {
   return reinterpret_cast<float*>(lines.get());
 }
 
-// Null if the system refuses that many threads.
-EXPORT void* fg_pool_open(i64 threads) {
+// Null if the system refuses that many threads. `cpus` is null, or has one for each thread.
+EXPORT void* fg_pool_open(i64 threads, const i32* cpus) {
   try {
-    auto pool = std::make_unique<Pool>(threads);
+    auto pool = std::make_unique<Pool>(threads, cpus);
     pool->start();
     return pool.release();
   } catch (const std::exception&) {
@@ -139,4 +183,13 @@ EXPORT void fg_pool_close(void* pool) { delete static_cast<Pool*>(pool); }
 
 EXPORT Failure fg_pool_run(void* pool, const Launch* launches, i64 count) {
   return static_cast<Pool*>(pool)->run(launches, count);
+}
+
+// For tests: the barriers so far, and the pieces that a launch would have for so many threads.
+EXPORT i64 fg_pool_barriers(void* pool) { return static_cast<Pool*>(pool)->barriers(); }
+
+EXPORT i64 fg_tasks(const Launch* launch, i64 threads) {
+  i64 tasks = 0;
+  launch->op(launch->args, {0, (int)threads, nullptr, &tasks});
+  return tasks;
 }

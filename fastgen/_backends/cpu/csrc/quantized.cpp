@@ -1,9 +1,10 @@
-// Products with quantized weights, in integers. Each group of a row's inputs is rounded first: to
-// 8 bits for int4 weights, and to 16 for int8 and nf4. A group's sum is exact, and groups are
-// scaled and added in order, so no choice of tile, block or thread can change an output's bits.
+// Products with quantized weights, in integers. Each group of a row's inputs is rounded first, to 8
+// or 16 bits. A group's sum is exact, and groups are scaled and added in order, so no choice of
+// tile, block or thread can change an output's bits.
 //
 // Codes, scales and zeros each lie in panels of 16 outputs. A panel interleaves its outputs' codes
-// four bytes at a time, or two in int8.
+// four bytes at a time, or two where int8 meets 16-bit inputs.
+#include "hadamard.h"
 #include "integers.h"
 #include "product.h"
 
@@ -12,15 +13,21 @@ namespace {
 constexpr i64 BLOCK_ROWS = 64;     // a task's sums stay in L1
 constexpr i64 AHEAD_BYTES = 2048;  // of each panel, prefetched
 // A tile is at least two registers wide, so that each load of an input serves two products.
-constexpr int TILE_PANELS = PARTS == 1 ? 2 : 1, REGS = TILE_PANELS * PARTS;
+constexpr int NARROW = std::max(PARTS, 2);
+template <int REGS>
 constexpr int TILE_ROWS = ACCUMULATORS * 2 / 3 / REGS;
 
 // A row's inputs for one group are `scale` times `values`, which are in the order that the scheme
-// unpacks its codes. `total` is what a step of int4's zero point adds to their product.
+// unpacks its codes. `total` is what a step of int4's zero point adds to their product, and `start`
+// takes away what CODE_BIAS adds.
 template <class Scheme>
 struct Inputs {
   typename Scheme::Value values[Scheme::GROUP];
-  float scale, total;
+  float scale;
+  union {
+    float total;
+    i32 start;
+  };
 };
 
 // A scheme takes a group in steps of four bytes of inputs. `unpack` makes its i-th load of codes
@@ -41,6 +48,20 @@ struct Int8 {
     return add_words<CHAINS>(sums, weights, (Words)x);
   }
   static INLINE Ints total(Sums sums) { return sums; }
+};
+
+// Only rotated inputs are even enough for 8 bits.
+struct Int8ByBytes : Int8 {
+  using Value = i8;
+  static constexpr int LARGEST = 127;
+
+  static INLINE void unpack(Words* weights, const u8* codes, i64 i) {
+    weights[0] = (Words)(read<Bytes>(codes + i * WIDTH * 4) ^ CODE_BIAS);
+  }
+  template <int CHAINS>
+  static INLINE Sums add(Sums sums, Words weights, Ints x) {
+    return add_bytes(sums, (Bytes)weights, x);
+  }
 };
 
 struct Int4 {
@@ -98,15 +119,19 @@ template <class Scheme>
 constexpr int STEPS = Scheme::GROUP * sizeof(typename Scheme::Value) / 4;
 
 // What turns one group's integer sums into floats, for each output of a tile.
+template <int REGS>
 struct Factors {
   Vec scales[REGS], zeros[REGS];
 };
 
 // Adds one group's products for ROWS rows. `fetch(weights, i, n)` is for the n-th register.
-template <class Scheme, int ROWS, int SPLIT, class F>
-INLINE void add_tile(float* sums, F fetch, const Factors& factors, const Inputs<Scheme>* x) {
+template <class Scheme, int ROWS, int SPLIT, int REGS, class F>
+INLINE void add_tile(float* sums, F fetch, const Factors<REGS>& factors, const Inputs<Scheme>* x) {
   typename Scheme::Sums dots[ROWS][REGS];
-  UNROLL for (int i = 0; i < ROWS * REGS; i++) dots[i / REGS][i % REGS] = typename Scheme::Sums{};
+  UNROLL for (int i = 0; i < ROWS * REGS; i++) {
+    auto& dot = dots[i / REGS][i % REGS] = typename Scheme::Sums{};
+    if constexpr (std::is_same_v<Scheme, Int8ByBytes>) dot += x[i / REGS].start;
+  }
   auto step = [&](i64 i) {
     Words weights[REGS][SPLIT];
     UNROLL for (int m = 0; m < ROWS; m++) {
@@ -136,10 +161,10 @@ INLINE void add_tile(float* sums, F fetch, const Factors& factors, const Inputs<
 
 // One group of a tile's panels, which lie `apart`. The first rows unpack it as they multiply, which
 // hides that work and the wait for memory, and keep it for the others.
-template <class Scheme>
-INLINE void add_group(float* sums, const u8* codes, i64 apart, i64 ahead, const Factors& factors,
-                      const Inputs<Scheme>* x, i64 rows) {
-  constexpr int SPLIT = Scheme::SPLIT;
+template <class Scheme, int REGS>
+INLINE void add_group(float* sums, const u8* codes, i64 apart, i64 ahead,
+                      const Factors<REGS>& factors, const Inputs<Scheme>* x, i64 rows) {
+  constexpr int SPLIT = Scheme::SPLIT, TILE_ROWS = ::TILE_ROWS<REGS>;
   auto unpack = [&](Words* weights, i64 step, int n) {
     const u8* panel = codes + n / PARTS * apart;
     const i64 i = step * PARTS + n % PARTS;
@@ -172,25 +197,35 @@ template <class F>
 INLINE void with_scheme(i64 scheme, F f) {
   if (scheme == 0) f(Int8());
   else if (scheme == 1) f(Int4());
-  else f(Nf4());
+  else if (scheme == 2) f(Nf4());
+#if defined(HAS_DOT)
+  else f(Int8ByBytes());
+#endif
 }
 
 template <class Scheme>
-void round_group(Inputs<Scheme>& to, const float* x) {
+struct InOrder {
+  static constexpr int of(int lane) { return (lane / 8 * 8 + Scheme::ORDER[lane % 8]) % WIDTH; }
+};
+
+template <class Scheme>
+INLINE void round_group(Inputs<Scheme>& to, const float* x) {
   constexpr int GROUP = Scheme::GROUP;
   const float top = maximum(GROUP, [&](i64 i) { return magnitude(load(x + i)); });
   const float scale = std::max(top, 1e-30f) / Scheme::LARGEST, inverse = 1 / scale;
   i32 rounded[GROUP];
   const float total = sum(GROUP, [&](i64 i) {
     Vec shifted = load(x + i) * inverse + ROUNDER;
-    write(rounded + i, shifted);
+    if (WIDTH < 8) write(rounded + i, shifted);
+    else store_narrow(to.values + i, (Ints)permute<InOrder<Scheme>>(shifted));
     return shifted - ROUNDER;
   });
-  for (int i = 0; i < GROUP; i += 8) {
+  for (int i = 0; WIDTH < 8 && i < GROUP; i += 8) {
     UNROLL for (int j = 0; j < 8; j++) to.values[i + j] = rounded[i + Scheme::ORDER[j]];
   }
   to.scale = std::isnan(total) ? total : scale;  // or a NaN would pass for a number
-  to.total = total * scale / -8;                 // ZERO_STEPS in packed.py
+  if (std::is_same_v<Scheme, Int4>) to.total = total * scale / -8;  // ZERO_STEPS in packed.py
+  else to.start = std::isnan(total) ? 0 : (i32)total * -CODE_BIAS;
 }
 
 }  // namespace
@@ -199,7 +234,7 @@ struct RoundInputs {
   void* staged;      // Inputs, by block of rows, then group, then row
   const float* x;    // [rows, inputs]
   const i32* order;  // null, or the input that each code multiplies
-  i64 scheme, rows, inputs, groups;
+  i64 scheme, rotated, rows, inputs, groups;
 };
 
 OP(round_inputs, RoundInputs) {
@@ -218,7 +253,11 @@ OP(round_inputs, RoundInputs) {
           i64 input = a.order ? a.order[k + i] : k + i;
           gathered[i] = input >= 0 && input < a.inputs ? x[input] : 0;
         }
-        round_group(to[g * height], plain ? x + k : gathered);
+        const float* group = plain ? x + k : gathered;
+        if constexpr (Scheme::GROUP == ROTATED) {
+          if (a.rotated) group = hadamard(gathered, group);
+        }
+        round_group(to[g * height], group);
       }
     });
   });
@@ -234,7 +273,7 @@ struct QuantizedLinear {
 };
 
 // `rows` may be a compile-time 1, which leaves the registers to that case alone.
-template <class Scheme, class Rows>
+template <class Scheme, int REGS, class Rows>
 __attribute__((flatten, noinline)) static void run_task(const QuantizedLinear& a, i64 first,
                                                         Rows rows, i64 panel, int panels) {
   const auto* x = (const Inputs<Scheme>*)a.staged + first * a.groups;
@@ -244,9 +283,9 @@ __attribute__((flatten, noinline)) static void run_task(const QuantizedLinear& a
   std::fill_n(sums, rows * COLUMNS, 0.f);
   for (i64 g = 0; g < groups; g++, x += rows) {
     const i64 skip = lead + (g + lead < groups ? 0 : (panels - 1) * groups);  // into the next task
-    for (int p = 0; p < panels; p += TILE_PANELS) {
+    for (int p = 0; p < panels; p += REGS / PARTS) {
       const i64 at = (panel + p) * groups + g;
-      Factors factors;
+      Factors<REGS> factors;
       UNROLL for (int n = 0; n < REGS; n++) {
         const i64 place = (at + n / PARTS * groups) * LANES + n % PARTS * WIDTH;
         if (n % PARTS == 0) __builtin_prefetch(scales + place + skip * LANES);
@@ -269,8 +308,13 @@ OP(quantized_linear, QuantizedLinear) {
     a.product.share(worker, blocks.count, [&](i64 block, i64 panel, int panels) {
       using Scheme = decltype(scheme);
       const i64 first = blocks.start(block), rows = blocks.start(block + 1) - first;
-      if (rows > 1) run_task<Scheme>(a, first, rows, panel, panels);
-      else run_task<Scheme>(a, first, std::integral_constant<i64, 1>(), panel, panels);
+      // Byte products outrun the loads of their inputs, which a wider tile shares further.
+      if constexpr (PARTS == 1 && sizeof(typename Scheme::Value) == 1) {
+        if (rows > TILE_ROWS<NARROW> && panels == 4)
+          return run_task<Scheme, 4>(a, first, rows, panel, panels);
+      }
+      if (rows > 1) run_task<Scheme, NARROW>(a, first, rows, panel, panels);
+      else run_task<Scheme, NARROW>(a, first, std::integral_constant<i64, 1>(), panel, panels);
     });
   });
 }

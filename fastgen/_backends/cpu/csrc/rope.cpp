@@ -52,7 +52,7 @@ static void rope_token(const RopeCache& a, i64 token) {
 }
 
 OP(rope_cache, RopeCache) {
-  with_any_dtype(a.dtype, [&](auto* type) {
+  with_cache_dtype(a.dtype, [&](auto* type) {
     using T = std::remove_pointer_t<decltype(type)>;
     // A page's worth at a time: neighbouring tokens write to the same cache lines.
     worker.share(a.tokens, LANES, [&](i64 begin, i64 end) {

@@ -28,6 +28,13 @@ struct Sample {
   i32* history;
   const i32 *slots, *positions, *output_tokens;
   i64 rows, vocab, stride, state_stride;
+  float* noise;  // null, or [rows, vocab padded to 16], which the op `noise` has filled
+
+  i64 length(i64 row) const { return positions[output_tokens[row]] + 1; }
+  i64 slot_start(i64 row) const { return slots[output_tokens[row]] * state_stride; }
+  const Settings& settings_of(i64 row) const {
+    return *(const Settings*)(settings + slot_start(row));
+  }
 };
 
 namespace {
@@ -48,6 +55,14 @@ INLINE Vec gumbel(Bits ids, u32 first, u32 second) {
       u * mul_add(u, mul_add(u, mul_add(u, splat(.25f), splat(1.f / 3)), splat(.5f)), splat(1));
   return -log(u < 0x1p-5f ? series : -log(1 - u));
 }
+
+struct Noise {
+  u32 first, second;
+  Noise(const Settings& s, u32 position)
+      : first(scramble(scramble(position + s.key_low) ^ s.key_high)),
+        second(scramble(scramble(position + s.key_high) + s.key_low)) {}
+  INLINE Vec operator()(i64 id) const { return gumbel(lane_numbers() + (u32)id, first, second); }
+};
 
 // The first place of the largest term. 0 if all are NaN or minus infinity.
 template <class F>
@@ -101,17 +116,17 @@ float kth_largest(const float* x, float* spare, i64 size, i64 k) {
   return spare[k - 1];
 }
 
-i64 draw(const float* x, float* weights, float* scores, i64 size, const Settings& s, u32 position) {
+i64 draw(const float* x, float* weights, float* scores, i64 size, const Settings& s, u32 position,
+         const float* made) {
   float top = maximum(size, [&](i64 i) { return load(x + i); });
   if (s.temperature == 0 || !std::isfinite(top))
     return argmax(size, [&](i64 i) { return load(x + i); });
   float floor = s.top_k > 0 && s.top_k < size ? kth_largest(x, weights, size, s.top_k) : -INFINITY;
-  u32 first = scramble(scramble(position + s.key_low) ^ s.key_high);
-  u32 second = scramble(scramble(position + s.key_high) + s.key_low);
+  const Noise noise(s, position);
   float cooling = 1 / s.temperature;
   float total = sum(size, [&](i64 i) {
     Vec logit = load(x + i), z = (logit - top) * cooling, weight = logit >= floor ? exp(z) : Vec{};
-    Vec score = z + gumbel(lane_numbers() + (u32)i, first, second);
+    Vec score = z + (made ? load(made + i) : noise(i));
     store(weights + i, weight);
     store(scores + i, (weight > 0) & (weight >= s.min_p) ? score : splat(-INFINITY));
     return weight;
@@ -129,11 +144,10 @@ i64 draw(const float* x, float* weights, float* scores, i64 size, const Settings
 }
 
 void sample_row(const Sample& a, i64 row) {
-  const i64 token = a.output_tokens[row], slot = a.slots[token], length = a.positions[token] + 1;
-  const i64 size = round_up(a.vocab, LANES);
-  const Settings& s = *(const Settings*)(a.settings + slot * a.state_stride);
+  const i64 length = a.length(row), size = round_up(a.vocab, LANES);
+  const Settings& s = a.settings_of(row);
   const float* logits = a.logits + row * a.stride;
-  i32* history = a.history + slot * a.state_stride;
+  i32* history = a.history + a.slot_start(row);
   Result& result = a.results[row];
   float *x = scratch(3 * size), *weights = x + size, *scores = weights + size;
   std::fill(x + a.vocab, x + size, -INFINITY);
@@ -145,13 +159,28 @@ void sample_row(const Sample& a, i64 row) {
   if (!s.forced) {
     if (s.penalized) penalize(x, weights, s, history, length);
     for (int i = 0; i < s.biases; i++) x[s.bias_ids[i]] += s.bias_values[i];
-    history[length] = draw(x, weights, scores, size, s, length);
+    history[length] =
+        draw(x, weights, scores, size, s, length, a.noise ? a.noise + row * size : nullptr);
   }
   result.token = history[length];
   if (s.logprobs) result.logprob = logits[result.token] - total;
 }
 
 }  // namespace
+
+// Noise is most of a draw's work, and needs no logit. So threads that have no row can make it.
+OP(noise, Sample) {
+  constexpr i64 PIECE = 2048;
+  const i64 size = round_up(a.vocab, LANES), pieces = ceil_div(size, PIECE);
+  worker.share(a.rows * pieces, 1, [&](i64 task, i64) {
+    const i64 row = task / pieces, first = task % pieces * PIECE;
+    const Settings& s = a.settings_of(row);
+    if (s.forced || s.temperature == 0) return;
+    const Noise noise(s, a.length(row));
+    for (i64 id = first; id < std::min(first + PIECE, size); id += WIDTH)
+      store(a.noise + row * size + id, noise(id));
+  });
+}
 
 OP(sample, Sample) {
   worker.share_rows(a.rows, a.vocab, [&](i64 row) { sample_row(a, row); });

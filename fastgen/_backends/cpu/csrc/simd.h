@@ -7,11 +7,15 @@
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
+#include <utility>
 
 #define INLINE inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
 #define UNROLL_TWICE _Pragma("GCC unroll 2")
 
+// HAS_DOT adds dot products of four bytes, and HAS_BF16 of two bfloat16. Under EMULATED, for tests
+// on a CPU that lacks them, x86 builds spell those instructions out.
+//
 // ACCUMULATORS is how many registers a matrix tile may fill, leaving a few for its operands.
 #if defined(ISA_avx512)
 #include <immintrin.h>
@@ -98,6 +102,34 @@ INLINE Bits lane_numbers() {
   return read<Bits>(numbers);
 }
 
+#if defined(__clang__)
+#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, decltype(a){__VA_ARGS__})
+#endif
+
+// Lane i of the result is lane From::of(i) of x.
+template <class From, int... I>
+INLINE Vec permute(Vec x, std::integer_sequence<int, I...>) {
+  const Ints bits = (Ints)x;
+  return (Vec)SHUFFLE(bits, bits, From::of(I)...);
+}
+template <class From>
+INLINE Vec permute(Vec x) {
+  return permute<From>(x, std::make_integer_sequence<int, WIDTH>());
+}
+template <int BIT>
+struct Flip {
+  static constexpr int of(int lane) { return lane ^ BIT; }
+};
+
+// Combines the upper half of the lanes with the lower, until one is left.
+template <int HALF = WIDTH / 2, class F>
+INLINE float fold(Vec x, F combine) {
+  if constexpr (HALF == 0) return x[0];
+  else return fold<HALF / 2>(combine(x, permute<Flip<HALF>>(x)), combine);
+}
+
 // a * b + c. The compiler is told never to fuse by itself, which it would do in some tiles only.
 INLINE Vec mul_add(Vec a, Vec b, Vec c) {
 #if defined(ISA_avx512)
@@ -111,8 +143,18 @@ INLINE Vec mul_add(Vec a, Vec b, Vec c) {
 #endif
 }
 
+// Each lane of a and b holds two bfloat16. Adds the product of the high ones to c, then the low.
+INLINE Vec dot_pairs(Vec a, Vec b, Vec c) {
+#if defined(HAS_BF16) && !defined(EMULATED)
+  return _mm512_dpbf16_ps(c, (__m512bh)a, (__m512bh)b);
+#else
+  c = mul_add((Vec)((Bits)a & 0xffff0000), (Vec)((Bits)b & 0xffff0000), c);
+  return mul_add((Vec)((Bits)a << 16), (Vec)((Bits)b << 16), c);
+#endif
+}
+
 // sums[m][n] += row(m) * column(n). Only the shorter side is kept in registers.
-template <int ROWS, int REGS, class R, class C>
+template <bool PAIRS = false, int ROWS, int REGS, class R, class C>
 INLINE void add_products(Vec (&sums)[ROWS][REGS], R row, C column) {
   constexpr bool KEEP_ROWS = ROWS < REGS;
   constexpr int SHORT = KEEP_ROWS ? ROWS : REGS, LONG = KEEP_ROWS ? REGS : ROWS;
@@ -122,7 +164,7 @@ INLINE void add_products(Vec (&sums)[ROWS][REGS], R row, C column) {
     Vec other = KEEP_ROWS ? column(j) : row(j);
     UNROLL for (int i = 0; i < SHORT; i++) {
       Vec& total = KEEP_ROWS ? sums[i][j] : sums[j][i];
-      total = mul_add(kept[i], other, total);
+      total = PAIRS ? dot_pairs(kept[i], other, total) : mul_add(kept[i], other, total);
     }
   }
 }
@@ -210,12 +252,10 @@ INLINE float sum(i64 n, F term) {
   for (i64 i = 0; i < n; i += LANES) {
     UNROLL for (int p = 0; p < PARTS; p++) parts[p] += term(i + p * WIDTH);
   }
-  float lanes[LANES];
-  std::memcpy(lanes, parts, sizeof lanes);
-  UNROLL for (int half = LANES / 2; half; half /= 2) {
-    UNROLL for (int i = 0; i < half; i++) lanes[i] += lanes[i + half];
+  UNROLL for (int half = PARTS / 2; half; half /= 2) {
+    UNROLL for (int p = 0; p < half; p++) parts[p] += parts[p + half];
   }
-  return lanes[0];
+  return fold(parts[0], [](Vec a, Vec b) { return a + b; });
 }
 
 // The largest lane of the same terms, NaN aside.
@@ -229,9 +269,7 @@ INLINE float maximum(i64 n, F term) {
     best = larger(four, best);
   }
   for (; at < n; at += WIDTH) best = larger(term(at), best);
-  float top = best[0];
-  UNROLL for (int i = 1; i < WIDTH; i++) top = std::max(top, best[i]);
-  return top;
+  return fold(best, [](Vec a, Vec b) { return larger(a, b); });
 }
 
 // Within 2e-7 of e^x. Exactly 0 below -80, so that no product with it is subnormal and slow.

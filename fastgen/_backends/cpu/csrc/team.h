@@ -1,5 +1,6 @@
 // What an op sees of the thread pool. Every thread calls the op with the same arguments, and the
-// pool waits for all of them before the next op. No result may depend on which thread did what.
+// pool waits for all of them before the next op. A small op may get a team of one. No result may
+// depend on which thread did what.
 #pragma once
 
 #include <atomic>
@@ -28,18 +29,23 @@ struct alignas(128) Counter {
 struct Worker {
   int index, count;
   Counter* counters;  // one for each thread, all zero when an op begins
+  i64* tasks;         // if not null, an op only counts its pieces here
 
   // Calls f(begin, end) on pieces of 0..n no longer than `grain`. A thread walks its own stretch,
-  // so that prefetching pays, and then helps those that are behind. At most once in an op.
+  // so that prefetching pays, and then helps those after it for as long as it finds them behind:
+  // with many threads, looking at every counter would take longer than a small op. Once in an op.
   template <class F>
   void share(i64 n, i64 grain, F f) const {
-    if (n <= grain && index > 0) return;
-    if (n <= grain) return n > 0 ? f(0, n) : void();
-    for (int turn = 0; turn < count; turn++) {
+    if (tasks) return (void)(*tasks = ceil_div(n, grain));
+    if (count == 1 || n <= grain) {
+      for (i64 at = 0; index == 0 && at < n; at += grain) f(at, std::min(at + grain, n));
+      return;
+    }
+    for (int turn = 0, finished = 0; turn < count && finished < 3; turn++) {
       int owner = (index + turn) % count;
       i64 first = n * owner / count, size = n * (owner + 1) / count - first;
       std::atomic<i64>& taken = counters[owner].taken;
-      while (taken.load(std::memory_order_relaxed) < size) {
+      for (finished++; taken.load(std::memory_order_relaxed) < size; finished = 0) {
         i64 at = taken.fetch_add(grain, std::memory_order_relaxed);
         if (at < size) f(first + at, first + std::min(at + grain, size));
       }
@@ -60,6 +66,6 @@ float* scratch(i64 floats);
 
 // An op is `OP(name, Args)`. Each field of Args is a pointer, an i64 or a double, in the order in
 // which ops.py passes them.
-#define OP(name, Args)                                                            \
-  extern "C" __attribute__((visibility("default"))) void fg_##name(const Args& a, \
-                                                                   const Worker& worker)
+#define OP(name, Args) \
+  extern "C"           \
+      __attribute__((visibility("default"))) void fg_##name(const Args& a, const Worker& worker)

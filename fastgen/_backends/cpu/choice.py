@@ -1,0 +1,69 @@
+"""Chooses the build of the kernels for this CPU."""
+
+import functools
+import logging
+import os
+from contextlib import closing, suppress
+
+import torch
+
+from fastgen import _host
+from fastgen._backends import selfcheck
+from fastgen._backends.cpu import compiler, library
+from fastgen._backends.cpu.ops import CpuBackend
+from fastgen._ranks import Ranks
+from fastgen.errors import ConfigError
+
+log = logging.getLogger("fastgen")
+_AVX2, _AVX512 = {"avx2"}, {"avx2", "avx512"}
+NEEDS = {
+    # Only AMD has SSE4a. On Intel, bfloat16 dot products run at half the speed of float32.
+    "avx512bf16": {*_AVX512, "avx512_vnni", "avx512_bf16", "sse4a"},
+    "avx512vnni": {*_AVX512, "avx512_vnni"},
+    "avx512": _AVX512,
+    "avxvnni": {*_AVX2, "avx_vnni"},
+    "avx2": _AVX2,
+    "neondot": {"dot"},
+}
+# Their own instructions have run only in emulation, and old compilers lack them.
+UNPROVEN = ("avx512bf16", "avxvnni", "neondot")
+
+
+def runnable_isas() -> list[str]:
+    """The builds that this CPU can run, best first."""
+    found = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
+    level = torch.backends.cpu.get_cpu_capability()  # it also asks the operating system
+    has = {name for name, value in found.items() if value} - _AVX512
+    has |= {"AVX512": _AVX512, "AVX2": _AVX2}.get(level, set())
+    return [isa for isa in compiler.machine_isas() if NEEDS.get(isa, set()) <= has]
+
+
+def choose_isa() -> str:
+    isas = runnable_isas()
+    if not (isa := os.environ.get("FASTGEN_CPU_KERNELS")):
+        return next(isa for isa in isas if isa not in UNPROVEN or _works(isa))
+    if isa not in isas:
+        raise ConfigError(f"FASTGEN_CPU_KERNELS is {isa!r}: this CPU runs {', '.join(isas)}")
+    return isa
+
+
+@functools.cache
+def _works(isa: str) -> bool:
+    """Compares the build's products with plain torch, once. A pass leaves a file in the cache."""
+    passed = _host.cache_folder() / f"{compiler.library_name(isa)}.passed"
+    try:
+        library.load(isa)
+    except library.Unavailable as error:
+        log.info("passing over the %s kernels: %s", isa, error)
+        return False
+    if os.path.exists(passed):
+        return True
+    for name in ("dense", "rotated", "int8", "int4"):
+        with closing(CpuBackend(torch.bfloat16, Ranks(), library.Pool(isa, 1))) as ops:
+            if failure := selfcheck.check(ops, name, selfcheck.Shape()):
+                log.warning("passing over the %s kernels: %s failed (%s)", isa, name, failure)
+                return False
+    with suppress(OSError):
+        passed.parent.mkdir(parents=True, exist_ok=True)
+        passed.touch()
+    return True

@@ -1,0 +1,132 @@
+"""What many cores need: few barriers, tasks for all, and threads that stay in place."""
+
+import ctypes
+import os
+import threading
+
+import pytest
+import torch
+
+from fastgen import GenArgs
+from fastgen._backends import selfcheck
+from fastgen._backends.cpu import choice, library
+from fastgen._backends.cpu.library import Launch, Pool
+from fastgen._backends.cpu.ops import CpuBackend
+from fastgen._batch import Feed
+from fastgen._quantized.rounding import quantize
+from fastgen._random_weights import SHAPES
+from fastgen._ranks import Ranks
+from tests import tiny
+from tests.engine.helpers import build
+from tests.ops.harness import new_batch, new_state
+from tests.waiting import until
+
+ISA = choice.runnable_isas()[0]
+
+
+def barriers_of_a_step(folder, scheme, batch):
+    with build(folder, threads=2, quantize=scheme) as gen:
+        gen.generate([[1]] * batch, GenArgs(2, ignore_eos=True))
+        runner = gen._engine.runner
+        count = runner.ops._pool._library.fg_pool_barriers
+        count.argtypes, count.restype = [ctypes.c_void_p], ctypes.c_int64
+        before = count(runner.ops._pool._handle)
+        runner._graphs[batch].replay()
+        return count(runner.ops._pool._handle) - before
+
+
+@pytest.fixture(scope="module")
+def one_and_two_layers(tmp_path_factory):
+    """Of SmolLM2-360M's widths."""
+    sizes = {"hidden_size": 960, "intermediate_size": 2560}
+    sizes |= {"num_attention_heads": 15, "num_key_value_heads": 5}
+    for layers, folder in enumerate(folders := [tmp_path_factory.mktemp("m") for _ in "12"], 1):
+        tiny.build_hf(folder, num_hidden_layers=layers, **sizes)
+    return folders
+
+
+@pytest.mark.parametrize(
+    ("scheme", "batch", "most"), [(None, 1, 5), ("int8", 1, 5), ("int8", 16, 7)]
+)
+def test_a_layer_has_few_barriers(one_and_two_layers, scheme, batch, most):
+    one, two = (barriers_of_a_step(folder, scheme, batch) for folder in one_and_two_layers)
+    assert two - one == most
+
+
+@pytest.mark.parametrize("scheme", [None, "int4"])
+def test_llama_3_8b_at_batch_1_has_a_task_for_each_of_64_threads(scheme):
+    args, ops = SHAPES["llama-3-8b"], CpuBackend(torch.bfloat16, Ranks(), pool := Pool(ISA, 1))
+    ops._recording = launches = []
+    heads, dim = args.n_heads + 2 * args.n_kv_heads, args.head_dim
+    shapes = [(heads * dim, args.dim), (args.dim, args.dim), (args.dim, args.ffn_dim)]
+    for rows, cols, gated in [
+        *((*shape, False) for shape in shapes),
+        (2 * args.ffn_dim, args.dim, True),
+    ]:
+        like = scheme and quantize(torch.zeros(1, cols), scheme)
+        matrix = ops.new_matrix(rows, cols, gated, like)  # its pages are never touched
+        ops.linear(torch.empty(1, rows >> gated), torch.empty(1, cols), matrix)
+    attend = ops.attention(new_batch(new_state(ops, 1, 8192), [Feed(0, 3999, 4000, 1)]))
+    cache = ops.zeros(ops.cache_shape(1, args.n_kv_heads, dim), ops.cache_dtype)
+    attend(torch.empty(1, args.n_heads, dim), torch.empty(1, heads, dim), cache)
+    count = pool._library.fg_tasks
+    count.argtypes, count.restype = [ctypes.c_char_p, ctypes.c_int64], ctypes.c_int64
+    tasks = [count(pool.encode([launch]), 64) for launch in launches if not launch.alone]
+    assert len(tasks) == 5 and min(tasks) >= 64, tasks
+
+
+def test_every_task_runs_once_on_many_threads():
+    x, pool = torch.arange(4096.0 * 100).view(100, -1), Pool(ISA, 24)
+    index, copies = torch.arange(99, -1, -1, dtype=torch.int32), torch.zeros(41, 100, 4096)
+    copies[0] = x
+    launches = [
+        Launch("take_rows", (copies[i + 1], copies[i], index, 100, 4096), alone=i % 5 < 2)
+        for i in range(40)
+    ]
+    pool.run(pool.encode(launches))
+    pool.close()
+    assert torch.equal(copies[40], x) and torch.equal(copies[39], x.flip(0))
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="only Linux pins threads")
+def test_threads_are_pinned_and_the_callers_is_given_back():
+    allowed, others = os.sched_getaffinity(0), set(os.listdir("/proc/self/task"))
+    pool, words = Pool(ISA, 2, [min(allowed), max(allowed)]), torch.ones(9000, dtype=torch.int32)
+    (worker,) = set(os.listdir("/proc/self/task")) - others
+    pool.run(pool.encode([Launch("clear", (words, len(words)))]))
+    until(lambda: os.sched_getaffinity(int(worker)) == {max(allowed)})
+    assert os.sched_getaffinity(threading.get_native_id()) == allowed and not words.any()
+    pool.close()
+
+
+@pytest.mark.parametrize(
+    ("level", "has", "best"),
+    [
+        ("AVX512", "avx2 avx512_vnni avx512_bf16 sse4a", "avx512bf16"),  # Zen 4
+        ("AVX512", "avx2 avx512_vnni avx512_bf16 avx_vnni", "avx512vnni"),  # Sapphire Rapids
+        ("AVX2", "avx2 avx_vnni", "avxvnni"),  # Alder Lake
+        ("AVX2", "avx2 avx512_vnni sse4a", "avx2"),  # the system has turned AVX-512 off
+        ("DEFAULT", "avx2", "portable"),
+    ],
+)
+def test_the_best_build_follows_the_cpu(monkeypatch, level, has, best):
+    monkeypatch.setattr("platform.machine", lambda: "x86_64")
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: level)
+    found = dict.fromkeys(has.split(), True) | {"avx_vnni_int8": False}
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: found, raising=False)
+    assert choice.runnable_isas()[0] == best
+
+
+def test_an_unproven_build_is_checked_once_and_passed_over_if_wrong(monkeypatch, tmp_path, caplog):
+    loaded, checks, check = library.load(ISA), [], selfcheck.check
+    monkeypatch.delenv("FASTGEN_CPU_KERNELS", raising=False)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(library, "load", lambda isa: loaded)
+    monkeypatch.setattr(choice, "runnable_isas", lambda: [ISA, "next"])
+    monkeypatch.setattr(choice, "UNPROVEN", [ISA])
+    monkeypatch.setattr(choice, "_works", choice._works.__wrapped__)
+    with monkeypatch.context() as patch:
+        patch.setattr(CpuBackend, "linear", lambda self, out, *_: out.fill_(1))
+        assert choice.choose_isa() == "next" and "dense failed (its result is off" in caplog.text
+    monkeypatch.setattr(selfcheck, "check", lambda *args: checks.append(args[1]) or check(*args))
+    assert [choice.choose_isa(), choice.choose_isa()] == [ISA, ISA] and len(checks) == 4

@@ -1,9 +1,9 @@
-"""What quantizing costs in perplexity, and how quantized checkpoints decode beside 16 bits.
+"""What narrower numbers cost in perplexity and KL divergence, and how fast checkpoints decode.
 
 python -m benchmarks.quantized perplexity TEXT [VARIANT ...]
 python -m benchmarks.quantized speed VARIANT ...
 
-A variant is a scheme, `int8-cache`, or a quantized checkpoint's folder. For perplexity it may also
+A variant is a scheme, a dtype, `int8-cache`, or a checkpoint's folder. For perplexity it may also
 be llama.cpp's `q8_0` or `q4_0`, which need the peers that `make bench` installs on PYTHONPATH.
 """
 
@@ -11,62 +11,85 @@ import argparse
 import math
 import os
 import tempfile
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from functools import partial
 from pathlib import Path
 from statistics import fmean
 
 import torch
+from torch import Tensor
 
 from benchmarks.peers.points import Point
 from benchmarks.peers.weights import Model
 from benchmarks.settings import MODEL, compare, in_process
 from fastgen import FastGen, GenArgs, _assemble, _host
+from fastgen._batch import Batch
 from fastgen._checkpoint import locate, open_checkpoint
 from fastgen._options import CHOICES, Options
 from fastgen._quantized.perplexity import first_windows
+from fastgen.tokenizer import Tokenizer
 
-VARIANTS = ["int8", "q8_0", "int4", "q4_0", "nf4", "int8-cache"]
+Windows = list[list[int]]
+VARIANTS = ["bfloat16", "int8", "q8_0", "int4", "q4_0", "nf4", "int8-cache"]
 
 
 def settings(model: str, variant: str) -> tuple[str, dict]:
     if variant in CHOICES["quantize"]:
         return model, {"quantize": variant}
+    if variant in CHOICES["dtype"]:
+        return model, {"dtype": variant}
     return (model, {"kv_dtype": "int8"}) if variant == "int8-cache" else (variant, {})
 
 
-def with_llama_cpp(
-    model: str, kind: str, threads: int, windows: list[list[int]]
-) -> list[list[float]]:
+def with_llama_cpp(model: str, kind: str, threads: int, windows: Windows) -> Iterator[Tensor]:
     from benchmarks.peers.with_llama_cpp import Adapter
 
     with tempfile.TemporaryDirectory() as scratch:
         peer = Adapter(files := Model(model, Path(scratch)), threads)
         peer.prepare(Point("", "", "prefill", 1, len(windows[0])), {"weights": kind})
         print(f"{kind}: a file of {os.path.getsize(files.gguf(kind)) / 1e6:.1f} MB")
-        return [peer.score(window) for window in windows]
+        for window in windows:
+            yield torch.tensor(peer.logits(window)).log_softmax(-1)
+
+
+def with_fastgen(model: str, options: dict, threads: int, windows: Windows) -> Iterator[Tensor]:
+    """Each window's log-probabilities over the whole vocabulary, from what the sampler is given."""
+    with FastGen.build(model, threads=threads, prefix_cache=False, **options) as gen:
+        ops, rows = gen._engine.runner.ops, list[Tensor]()
+
+        def sample(results: Tensor, logits: Tensor, batch: Batch) -> None:
+            rows.append(logits.to("cpu", copy=True))
+            type(ops).sample(ops, results, logits, batch)
+
+        vars(ops).update(sample=sample, can_capture=False)
+        for window in windows:
+            gen.score([window])
+            yield torch.cat(rows).log_softmax(-1)
+            rows.clear()
 
 
 def perplexities(given: argparse.Namespace) -> None:
-    with FastGen.build(given.model, threads=given.threads) as gen:
-        text = given.text.read_text(encoding="utf-8")
-        windows = first_windows(gen.tokenizer, text, given.windows, given.tokens)
-        base = _perplexity(gen.score(windows))
-    print(f"unquantized: {base:.3f}", flush=True)
+    text, tokenizer = given.text.read_text(encoding="utf-8"), Tokenizer(locate(given.model))
+    windows = first_windows(tokenizer, text, given.windows, given.tokens)
+    exact = list(with_fastgen(given.model, {"dtype": "float32"}, given.threads, windows))
+
+    def measure(found: Iterable[Tensor]) -> tuple[float, float]:
+        scores, divergences = [], []
+        for window, ours, theirs in zip(windows, found, exact, strict=True):
+            scores += ours[range(len(ours)), window[1:]].tolist()
+            divergences += (theirs.exp() * (theirs - ours)).sum(1).tolist()
+        return math.exp(-fmean(scores)), fmean(divergences)
+
+    print(f"float32: {(base := measure(exact)[0]):.3f}", flush=True)
     for variant in given.variants or VARIANTS:
         if variant in ("q8_0", "q4_0"):
-            scores = with_llama_cpp(given.model, variant, given.threads, windows)
+            found = with_llama_cpp(given.model, variant, given.threads, windows)
         else:
-            model, options = settings(given.model, variant)
-            with FastGen.build(model, threads=given.threads, **options) as gen:
-                scores = gen.score(windows)
-        print(
-            f"{variant}: {(found := _perplexity(scores)):.3f}, {found / base - 1:+.2%}", flush=True
-        )
-
-
-def _perplexity(scores: list[list[float]]) -> float:
-    return math.exp(-fmean(score for window in scores for score in window))
+            found = with_fastgen(*settings(given.model, variant), given.threads, windows)
+        perplexity, divergence = measure(found)
+        change = perplexity / base - 1
+        print(f"{variant}: {perplexity:.3f}, {change:+.2%}, KL {divergence:.5f}", flush=True)
 
 
 def speeds(given: argparse.Namespace) -> None:

@@ -62,7 +62,9 @@ def start(
     settings = replace(options, threads=None, draft=options.draft and "some")  # paths may differ
     ranks.check_equal(
         zlib.crc32(
-            repr((device.type, dtype, args, scheme, settings, draft and draft.args)).encode()
+            repr(
+                (device.type, dtype, args, scheme, settings, draft and (draft.args, draft.schemes))
+            ).encode()
         ),
         "the ranks differ in model, back end or settings: start each with the same ones",
     )

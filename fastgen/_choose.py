@@ -72,8 +72,8 @@ def pick_backend(
     )
     threads = options.threads or max(1, _host.usable_cores() // ranks.on_host)
     if kind == "cpu":
-        cpus = _host.cpus_to_pin(threads, int(os.environ.get("LOCAL_RANK", 0)), ranks.on_host)
-        pool = ranks.together(lambda: library.Pool(choose_isa(), threads, cpus))
+        cores = _host.cores_to_pin(threads, int(os.environ.get("LOCAL_RANK", 0)), ranks.on_host)
+        pool = ranks.together(lambda: library.Pool(choose_isa(), threads, cores))
         return CpuBackend(dtype, ranks, pool, open_exchange(ranks))
     if options.threads or ranks.size > 1:  # torchrun leaves each rank a single thread
         torch.set_num_threads(threads)

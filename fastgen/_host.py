@@ -21,7 +21,7 @@ BAD_READ = "offloaded weights could not be read from their scratch file: check t
 def usable_cores() -> int:
     """Physical cores within the affinity mask and the cgroup's quota."""
     if hasattr(os, "sched_getaffinity"):
-        cores = len(_one_cpu_a_core())
+        cores = len(_cores())
     else:
         cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
     for group in _groups("cpu"):
@@ -32,25 +32,25 @@ def usable_cores() -> int:
     return max(1, cores)
 
 
-def cpus_to_pin(threads: int, local_rank: int, local_ranks: int) -> list[int]:
-    """A CPU for each thread, if the host's ranks take every core that they may use. Else none.
+def cores_to_pin(threads: int, local_rank: int, local_ranks: int) -> list[tuple[int, int]]:
+    """A core for each thread, if the host's ranks take every one that they may use. Else none.
 
     With cores to spare, other programs may be using some, and the system places threads better.
     """
-    cpus = _one_cpu_a_core() if hasattr(os, "sched_getaffinity") else []
-    if threads < FEWEST_PINNED or not threads * local_ranks == len(cpus) == usable_cores():
+    cores = _cores() if hasattr(os, "sched_getaffinity") else []
+    if threads < FEWEST_PINNED or not threads * local_ranks == len(cores) == usable_cores():
         return []
-    return cpus[local_rank % local_ranks * threads :][:threads]
+    return cores[local_rank % local_ranks * threads :][:threads]
 
 
-def _one_cpu_a_core() -> list[int]:
-    """Within the affinity mask, and NUMA node by node."""
-    cores: dict[object, tuple[int, int]] = {}
+def _cores() -> list[tuple[int, int]]:
+    """The first and last CPU of each core in the affinity mask, NUMA node by node."""
+    cores: dict[tuple[int, object], list[int]] = {}
     for cpu in sorted(os.sched_getaffinity(0)):
         siblings = tuple(_words(CPUS / f"cpu{cpu}/topology/thread_siblings_list")) or cpu
         node = next((int(path.name[4:]) for path in CPUS.glob(f"cpu{cpu}/node[0-9]*")), 0)
-        cores.setdefault(siblings, (node, cpu))
-    return [cpu for _, cpu in sorted(cores.values())]
+        cores.setdefault((node, siblings), []).append(cpu)
+    return [(cores[key][0], cores[key][-1]) for key in sorted(cores, key=lambda key: key[0])]
 
 
 def free_memory() -> int:

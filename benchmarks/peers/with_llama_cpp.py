@@ -103,15 +103,12 @@ class Adapter(Engine):
             rows = self._run(rows)
         return time.perf_counter() - start
 
-    def score(self, ids: list[int]) -> list[float]:
-        """The log-probability of each token after the first."""
+    def logits(self, ids: list[int]) -> np.ndarray:
+        """After each token but the last. They hold until the next call."""
         lib.llama_memory_clear(self._memory, False)
         self._run([(0, at, token, True) for at, token in enumerate(ids[:-1])])
         shape = (len(ids) - 1, self._vocab)
-        logits = np.ctypeslib.as_array(lib.llama_get_logits(self._context), shape)
-        chosen = logits[np.arange(len(logits)), ids[1:]]
-        top = logits.max(1)
-        return (chosen - top - np.log(np.exp(logits - top[:, None]).sum(1))).tolist()
+        return np.ctypeslib.as_array(lib.llama_get_logits(self._context), shape)
 
     def _fill(self, prompts: Prompts) -> None:
         """Long contexts are copies of the first, each in cells of its own: a step costs as much."""

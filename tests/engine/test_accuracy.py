@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 
+from fastgen._backends.cpu.choice import choose_isa
 from tests import tiny
 from tests.engine.helpers import BACKENDS, build, greedy, ids, oracle, picked, seeded
 
@@ -86,8 +87,10 @@ def test_metas_format(tmp_path, name):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_16_bit_weights_at_their_own_dtype(tmp_path, dtype, backend):
     model = tiny.build_hf(tmp_path, dtype=dtype).float()
-    # `reference` rounds every activation to the dtype. `cpu` rounds only the cache, to float16.
-    rounding = torch.finfo(dtype if backend == "reference" else torch.float16).eps
+    # `reference` rounds every activation to the dtype, and bfloat16 dot products their inputs.
+    # Otherwise `cpu` rounds only the cache, to float16.
+    narrow = backend == "reference" or choose_isa() == "avx512bf16"
+    rounding = torch.finfo(dtype if narrow else torch.float16).eps
     with build(tmp_path, backend=backend) as gen:
         assert 0 < worst_error(gen, model, PROMPTS) < 50 * rounding
 

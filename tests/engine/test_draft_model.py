@@ -65,7 +65,7 @@ def fed(gen):
 @pytest.mark.parametrize(
     "engine",
     [{}, {"ops": LIKE_A_GPU}, {"kv_cache_tokens": 96}, {"draft_quantize": "int4", "speculate": 64}],
-    ids=str,
+    ids=["plain", "like_a_gpu", "preempted", "int4"],
 )
 def test_the_bits_are_those_without_it(folder, near, solo, engine):
     penalized = seeded(40, 1, repetition_penalty=1.3, frequency_penalty=0.5, n=2)

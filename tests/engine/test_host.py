@@ -102,4 +102,5 @@ def test_a_mapping_that_the_system_refuses():
 )
 def test_threads_are_pinned_only_where_they_take_every_core(machine, files, place, cpus):
     machine(files)
-    assert _host.cpus_to_pin(*place) == cpus
+    siblings = any("siblings" in name for name in files)
+    assert _host.cores_to_pin(*place) == [(cpu, cpu + siblings) for cpu in cpus]

@@ -328,5 +328,11 @@ def test_the_manifest(desk):
     desk.write(prompts(4))
     assert "rounding may differ" in desk.run("--seed=9").err
     assert desk.manifest["input"]["fingerprint"] != manifest["input"]["fingerprint"]
+    run["versions"] = desk.manifest["runs"][-1]["versions"]
+    for kernels, warned in ((run["engine"]["backend"], False), ("native other kernels", True)):
+        run["engine"]["backend"] = kernels
+        path.write_text(json.dumps(desk.manifest | {"runs": [run]}))
+        desk.write(prompts(5 + warned))
+        assert ("rounding may differ" in desk.run("--seed=9").err) == warned
     path.write_text(json.dumps(manifest | {"version": 2}))
     assert "this version" in desk.refused("--seed=9")

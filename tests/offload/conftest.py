@@ -3,6 +3,7 @@ import re
 import pytest
 
 from fastgen import ConfigError
+from fastgen._backends.cpu import choice
 from tests.engine.helpers import build
 from tests.fixtures import tiny_model
 
@@ -25,3 +26,10 @@ def scratch(tmp_path, monkeypatch):
 
 
 _tiny, folder, model = tiny_model(num_hidden_layers=LAYERS)
+
+
+@pytest.fixture
+def exact_inputs(monkeypatch):
+    """The sparse kernels never round their inputs, so compare them with dense ones that do not."""
+    best = next(isa for isa in choice.runnable_isas() if isa != "avx512bf16")
+    monkeypatch.setenv("FASTGEN_CPU_KERNELS", best)

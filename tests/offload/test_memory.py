@@ -68,7 +68,7 @@ def test_a_checkpoint_larger_than_a_cap_generates_under_it(large, kind):
 
 
 @pytest.mark.slow
-def test_a_real_model_keeps_to_its_budget(smol):
+def test_a_real_model_keeps_to_its_budget(smol, exact_inputs):
     """Its weights take 269 MB."""
     plain = generate(smol, "--device=cpu")
     for flags, budget in (

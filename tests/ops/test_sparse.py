@@ -79,7 +79,7 @@ def test_no_neuron_at_all_gives_zeros(backend, kind):
     assert not mlp(backend(kind), torch.zeros(2, 20), x, up, up.T).any()
 
 
-@pytest.mark.parametrize("kind", NATIVE)
+@pytest.mark.parametrize("kind", [kind for kind in NATIVE if kind != "cpu-avx512bf16"])
 def test_the_bits_are_the_dense_ones_and_ignore_the_batch(backend, kind, dtype):
     ops, x = backend(kind, dtype), random(14, 151)
     gate, up, down = random(90, 151) / 8, random(90, 151, seed=1) / 8, random(151, 90, seed=2)

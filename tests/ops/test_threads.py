@@ -91,7 +91,10 @@ def test_every_task_runs_once_on_many_threads():
 @pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="only Linux pins threads")
 def test_threads_are_pinned_and_the_callers_is_given_back():
     allowed, others = os.sched_getaffinity(0), set(os.listdir("/proc/self/task"))
-    pool, words = Pool(ISA, 2, [min(allowed), max(allowed)]), torch.ones(9000, dtype=torch.int32)
+    pool, words = (
+        Pool(ISA, 2, [(min(allowed),) * 2, (max(allowed),) * 2]),
+        torch.ones(9000, dtype=torch.int32),
+    )
     (worker,) = set(os.listdir("/proc/self/task")) - others
     pool.run(pool.encode([Launch("clear", (words, len(words)))]))
     until(lambda: os.sched_getaffinity(int(worker)) == {max(allowed)})

@@ -60,7 +60,7 @@ def _works(isa: str) -> bool:
         return True
     for name in ("dense", "rotated", "int8", "int4"):
         with closing(CpuBackend(torch.bfloat16, Ranks(), library.Pool(isa, 1))) as ops:
-            if failure := selfcheck.check(ops, name, selfcheck.Shape()):
+            if failure := selfcheck.check(ops, name, selfcheck.Shape(deterministic=True)):
                 log.warning("passing over the %s kernels: %s failed (%s)", isa, name, failure)
                 return False
     with suppress(OSError):

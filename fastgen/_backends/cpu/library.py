@@ -78,10 +78,10 @@ def _compile(isa: str, command: list[str]) -> ctypes.CDLL:
 class Pool:
     """Native threads. The calling thread is one of them, and holds no GIL while it works."""
 
-    def __init__(self, isa: str, threads: int, cpus: Sequence[int] = ()) -> None:
-        """With `cpus`, each thread stays on its own."""
+    def __init__(self, isa: str, threads: int, cores: Sequence[tuple[int, int]] = ()) -> None:
+        """With `cores`, each given by its first and last CPU, a thread stays on each."""
         self.isa, self.threads = isa, threads
-        self._cpus = (ctypes.c_int32 * threads)(*cpus) if cpus else None
+        self._cores = (ctypes.c_int32 * 2 * threads)(*cores) if cores else None
         self._library = library = load(isa)
         library.fg_pool_open.argtypes, library.fg_pool_open.restype = (
             [ctypes.c_int64, ctypes.c_void_p],
@@ -126,7 +126,7 @@ class Pool:
     def _open(self) -> None:
         self._process, self._handle = (
             os.getpid(),
-            self._library.fg_pool_open(self.threads, self._cpus),
+            self._library.fg_pool_open(self.threads, self._cores),
         )
         if not self._handle:
             raise ConfigError(f"the system refused {self.threads} threads: lower --threads")

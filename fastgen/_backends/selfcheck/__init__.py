@@ -8,7 +8,7 @@ from fastgen._backends.base import Backend
 from fastgen._backends.reference import ReferenceBackend
 from fastgen._backends.selfcheck import invariance
 from fastgen._backends.selfcheck.accuracy import CHECKS, OPTIONAL
-from fastgen._backends.selfcheck.inputs import Inputs, Product, Shape
+from fastgen._backends.selfcheck.inputs import SCHEMES, Inputs, Product, Shape
 from fastgen._quantized.packed import GROUP
 from fastgen._ranks import Ranks
 
@@ -68,7 +68,8 @@ def check(ops: Backend, name: str, shape: Shape) -> str | None:
 
 
 def _tolerance(ops: Backend, name: str, shape: Shape) -> float:
-    tolerance = {torch.float32: 1e-4, torch.float16: 8e-3, torch.bfloat16: 5e-2}[ops.dtype]
+    dtype = ops.activation_dtype if name in SCHEMES else ops.dtype  # the inputs are exact in any
+    tolerance = {torch.float32: 1e-4, torch.float16: 8e-3, torch.bfloat16: 5e-2}[dtype]
     if ops.device.type == "cuda":  # the program may allow TF32, which is as coarse as float16
         tolerance = max(tolerance, 8e-3)
     # A code at a tie may round the other way, and the native kernels round these products' inputs.

@@ -25,16 +25,23 @@ struct Launch {
 
 namespace {
 
-// Keeps a thread on one CPU for as long as it lives, or if that is negative does nothing.
+// A core's first and last hyperthread.
+struct Core {
+  i32 cpus[2] = {-1, -1};
+};
+
+// Keeps a thread on a core while it lives, unless the program has taken that core away since.
 class Pin {
 #if defined(__linux__)
  public:
-  explicit Pin(int cpu) {
-    cpu_set_t one;
-    CPU_ZERO(&one);
-    if (cpu < 0 || cpu >= CPU_SETSIZE || sched_getaffinity(0, sizeof before_, &before_)) return;
-    CPU_SET(cpu, &one);
-    moved_ = sched_setaffinity(0, sizeof one, &one) == 0;
+  explicit Pin(Core core) {
+    if (core.cpus[0] < 0 || sched_getaffinity(0, sizeof before_, &before_)) return;
+    cpu_set_t own;
+    CPU_ZERO(&own);
+    for (int cpu : core.cpus) {
+      if (cpu < CPU_SETSIZE && CPU_ISSET(cpu, &before_)) CPU_SET(cpu, &own);
+    }
+    moved_ = sched_setaffinity(0, sizeof own, &own) == 0;
   }
   ~Pin() {
     if (moved_) sched_setaffinity(0, sizeof before_, &before_);
@@ -45,14 +52,14 @@ class Pin {
   bool moved_ = false;
 #else
  public:
-  explicit Pin(int) {}
+  explicit Pin(Core) {}
 #endif
 };
 
 class Pool {
  public:
-  Pool(int size, const i32* cpus) : size_(size), counters_(2 * size), cpus_(size, -1) {
-    if (cpus) cpus_.assign(cpus, cpus + size);
+  Pool(int size, const Core* cores) : size_(size), counters_(2 * size), cores_(size) {
+    if (cores) cores_.assign(cores, cores + size);
   }
 
   void start() {
@@ -68,7 +75,7 @@ class Pool {
     failure_ = Failure::NONE;
     for (; count > 0 && launches->alone; count--) attempt(*launches++, ALONE);
     if (count == 0) return failure_;
-    const Pin pin(cpus_[0]);  // this thread is the program's, so it is only borrowed
+    const Pin pin(cores_[0]);  // this thread is the program's, so it is only borrowed
     for (Counter& counter : counters_) counter.taken.store(0, std::memory_order_relaxed);
     post(launches, count);
     work(0);
@@ -99,7 +106,7 @@ class Pool {
   }
 
   void serve(int index) {
-    const Pin pin(cpus_[index]);
+    const Pin pin(cores_[index]);
     sigset_t all;  // signals belong to the interpreter's threads
     sigfillset(&all);
     pthread_sigmask(SIG_BLOCK, &all, nullptr);
@@ -141,7 +148,7 @@ class Pool {
 
   const int size_;
   std::vector<Counter> counters_;
-  std::vector<int> cpus_;
+  std::vector<Core> cores_;
   std::vector<std::thread> threads_;
   std::mutex mutex_;
   std::condition_variable wake_;
@@ -168,10 +175,10 @@ float* scratch(i64 floats) {
   return reinterpret_cast<float*>(lines.get());
 }
 
-// Null if the system refuses that many threads. `cpus` is null, or has one for each thread.
-EXPORT void* fg_pool_open(i64 threads, const i32* cpus) {
+// Null if the system refuses that many threads. `cores` is null, or has one for each thread.
+EXPORT void* fg_pool_open(i64 threads, const Core* cores) {
   try {
-    auto pool = std::make_unique<Pool>(threads, cpus);
+    auto pool = std::make_unique<Pool>(threads, cores);
     pool->start();
     return pool.release();
   } catch (const std::exception&) {

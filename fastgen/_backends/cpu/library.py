@@ -81,7 +81,7 @@ class Pool:
     def __init__(self, isa: str, threads: int, cores: Sequence[tuple[int, int]] = ()) -> None:
         """With `cores`, each given by its first and last CPU, a thread stays on each."""
         self.isa, self.threads = isa, threads
-        self._cores = (ctypes.c_int32 * 2 * threads)(*cores) if cores else None
+        self._cores = b"".join(struct.pack("=2i", *core) for core in cores) or None
         self._library = library = load(isa)
         library.fg_pool_open.argtypes, library.fg_pool_open.restype = (
             [ctypes.c_int64, ctypes.c_void_p],

@@ -1,6 +1,7 @@
 // An MLP of which only some neurons are in memory, anywhere in a pool [rows, 2, dim]. Each output
 // is the chain of multiply-adds that linear.cpp makes, less terms that are zero. So its bits depend
-// on no place in the pool and on no other token, and with every neuron they are the dense ones.
+// on no place in the pool and on no other token, and with every neuron they are the dense ones,
+// unless those round their inputs.
 #include <vector>
 
 #include "panels.h"

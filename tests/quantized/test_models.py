@@ -5,7 +5,11 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 
+from fastgen._backends.cpu import matrices
+from fastgen._backends.cpu.choice import choose_isa
+from fastgen._quantized.packed import rotate
 from tests import tiny
 from tests.engine.helpers import BACKENDS, bits, build, greedy, ids, oracle, picked, seeded
 from tests.quantized import others
@@ -42,6 +46,19 @@ def tolerance(case, backend):
     return 0.05 if "int4" in case or "gptq" in case else 0.01
 
 
+def round_rotated_inputs(model):
+    """As the builds with dot products of bytes do for int8."""
+
+    def rounded(module, inputs):
+        groups = rotate(F.pad(inputs[0], (0, -inputs[0].shape[-1] % 64))).unflatten(-1, (-1, 64))
+        steps = groups.abs().amax(-1, keepdim=True) / 127
+        return rotate(((groups / steps).round() * steps).flatten(-2))[..., : inputs[0].shape[-1]]
+
+    for module in model.modules():
+        if isinstance(module, torch.nn.Linear):
+            module.register_forward_pre_hook(rounded)
+
+
 def mean_error(found, wanted):
     return float((torch.tensor(found) - torch.tensor(wanted)).abs().mean())
 
@@ -51,6 +68,8 @@ def mean_error(found, wanted):
 def test_it_computes_with_the_dequantized_weights(cases, model, case, backend):
     folder, settings = cases[case]
     twin = with_weights(model, read_all(Path(folder), settings.get("quantize")))
+    if (case, backend) == ("int8", "cpu") and matrices.has(choose_isa(), "DOT"):
+        round_rotated_inputs(twin)
     with build(folder, greedy(12), backend=backend, prefix_cache=False, **settings) as gen:
         (answer,), (scores,) = gen.generate(PROMPTS[1:]), gen.score(PROMPTS[1:])
         replayed, eager = (gen.generate_all(PROMPTS, graphs)[1] for graphs in (True, False))

@@ -46,7 +46,10 @@ class Worker:
             self._pipe.send((method, args))
             result = self._pipe.recv()
         except (EOFError, OSError):
-            raise SystemExit(f"{self.label} failed: its error is above") from None
+            self._process.join(3)
+            status = self._process.exitcode or 0
+            cause = signal.strsignal(-status) if status < 0 else "its error is above"
+            raise SystemExit(f"{self.label} failed: {cause}") from None
         os.kill(pid, signal.SIGSTOP)
         return result
 

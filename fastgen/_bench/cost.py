@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-import torch
-
 from fastgen._adapters import Adapter
 from fastgen._backends.base import Matrix
 from fastgen._engine.runner import Runner
@@ -65,10 +63,11 @@ def cost_of(runner: Runner, adapter: Adapter | None) -> Cost:
     pairs = adapter.pairs if adapter else {}
     added = {name: a.numel() + b.numel() for name, (a, b) in pairs.items()}
     tail = tuple(f"layers.{args.n_layers - 1}.{name}" for name in ("attention.wo", "feed_forward"))
+    scale_bytes = 0 if ops.cache_dtype.is_floating_point else 4
     return Cost(
         args,
         weight_size=layer_bytes / sum(m.rows * m.cols for m in matrices),
-        cache_size=ops.cache_dtype.itemsize + (ops.cache_dtype == torch.int8) * 4 / args.head_dim,
+        cache_size=ops.cache_dtype.itemsize + scale_bytes / args.head_dim,
         end_sizes=(size(weights.embedding), size(weights.head)),
         adapter_bytes=sum(added.values()) * ops.dtype.itemsize,
         adapter_weights=sum(added.values()),

@@ -133,7 +133,8 @@ class Runner:
         """Returns the start and the end of a capture, if it took one."""
         capture = None
         if not replaying:
-            self.model._forward(Batch.over(self._batch, self.state, feeds), self.cache)
+            with self.ops.queued():
+                self.model._forward(Batch.over(self._batch, self.state, feeds), self.cache)
             return None
         if len(feeds) not in self._graphs:
             start, batch = self.ops.mark(), Batch.over(self._batch, self.state, feeds)

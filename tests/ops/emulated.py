@@ -21,7 +21,7 @@ _VNNI = compiler.BUILDS["avx512vnni"]
 compiler.BUILDS["spelt-bf16"] = _VNNI[0], _VNNI[1] | {"linear": ["-DHAS_BF16", "-DEMULATED"]}
 compiler.BUILDS["spelt-vnni"] = (
     compiler.BUILDS["avx2"][0],
-    {"quantized": ["-DHAS_DOT", "-DEMULATED"]},
+    dict.fromkeys(compiler.VNNI_SOURCES, ["-DHAS_DOT", "-DEMULATED"]),
 )
 
 
@@ -51,7 +51,7 @@ class EmulatedPool:
         return launches
 
     def run(self, launches):
-        for name, args, _ in launches:
+        for name, args, *_ in launches:
             blocks, fields = {}, b""
             for arg in args:
                 if isinstance(arg, torch.Tensor):

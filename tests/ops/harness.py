@@ -16,6 +16,7 @@ from fastgen.model import _rope_angles
 CANARY, MARGIN = 77, 64
 # Half a unit in the last place, a few times over.
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
+TOLERANCE[torch.int16] = TOLERANCE[torch.float16]  # a cache
 
 
 def reference():
@@ -86,7 +87,9 @@ class Layer:
         counts = [-(-length // ops.page_size) for length in lengths]
         if cache is None:
             shape = ops.cache_shape(sum(counts) + 2, kv_heads, head_dim)
-            nan = -1 if ops.cache_dtype == torch.int8 else torch.nan  # all bits set is a NaN scale
+            nan = (
+                torch.nan if ops.cache_dtype.is_floating_point else -1
+            )  # -1 makes NaN scales
             cache = torch.full(shape, nan, dtype=ops.cache_dtype, device=ops.device)
         order = torch.randperm(sum(counts), generator=torch.Generator().manual_seed(0))
         self.cache, pages = cache, len(pages_of(ops, cache)) - 1 - order

@@ -56,7 +56,7 @@ def test_a_layer_has_few_barriers(one_and_two_layers, scheme, batch, most):
 @pytest.mark.parametrize("scheme", [None, "int4"])
 def test_llama_3_8b_at_batch_1_has_a_task_for_each_of_64_threads(scheme):
     args, ops = SHAPES["llama-3-8b"], CpuBackend(torch.bfloat16, Ranks(), pool := Pool(ISA, 1))
-    ops._recording = launches = []
+    ops._recording, ops._capturing = (launches := []), True
     heads, dim = args.n_heads + 2 * args.n_kv_heads, args.head_dim
     shapes = [(heads * dim, args.dim), (args.dim, args.dim), (args.dim, args.ffn_dim)]
     for rows, cols, gated in [

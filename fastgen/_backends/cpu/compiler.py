@@ -21,13 +21,14 @@ FLAGS += ["-fPIC", "-fvisibility=hidden", "-pthread", "-Wno-psabi"]
 _AVX2 = ["-mavx2", "-mfma", "-mf16c", "-DISA_avx2"]
 _AVX512 = ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma", "-mf16c", "-DISA_avx512"]
 _NEON = ["-DISA_neon"]
-_VNNI = {"quantized": ["-mavx512vnni", "-DHAS_DOT"]}
+VNNI_SOURCES = ("quantized", "attention", "rope")
+_VNNI = dict.fromkeys(VNNI_SOURCES, ["-mavx512vnni", "-DHAS_DOT"])
 # Each build's flags, and more of them for single sources. So builds share most of their objects.
 BUILDS: dict[str, tuple[list[str], dict[str, list[str]]]] = {
     "avx512bf16": (_AVX512, _VNNI | {"linear": ["-mavx512bf16", "-DHAS_BF16"]}),
     "avx512vnni": (_AVX512, _VNNI),
     "avx512": (_AVX512, {}),
-    "avxvnni": (_AVX2, {"quantized": ["-mavxvnni", "-DHAS_DOT"]}),
+    "avxvnni": (_AVX2, dict.fromkeys(VNNI_SOURCES, ["-mavxvnni", "-DHAS_DOT"])),
     "avx2": (_AVX2, {}),
     "neondot": (_NEON, {"quantized": ["-march=armv8.2-a+dotprod", "-DHAS_DOT"]}),
     "neon": (_NEON, {}),

@@ -1,16 +1,29 @@
-"""The CPU's graph: recorded launches, replayed in one native call."""
+"""The CPU's graph: recorded launches, fused where they can be, and replayed in one native call."""
 
 from collections.abc import Callable
 from functools import partial
 from itertools import groupby
 from typing import Any
 
+from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fastgen._backends.cpu.library import Launch, Pool
 
 # Work that only Python can do, such as a collective over gloo. It splits the native call in two.
 HostCall = Callable[[], None]
+WIDEST_PATCH = 256  # in columns. A product that had to finish more at once would have few tasks
+
+
+def can_fuse(last: Launch | HostCall, x: Tensor, columns: int) -> bool:
+    """Whether `last` writes `x`, and can hand it on in patches of whole runs of `columns`."""
+    if not isinstance(last, Launch) or last.alone or not isinstance(out := last.args[0], Tensor):
+        return False
+    if (out.data_ptr(), len(out), out.numel()) != (x.data_ptr(), len(x), x.numel()):
+        return False
+    if last.name in ("linear", "quantized_linear"):
+        return columns <= WIDEST_PATCH
+    return last.name == "add_norm" or (last.name == "attention" and out.shape[2] % columns == 0)
 
 
 class LaunchGraph:

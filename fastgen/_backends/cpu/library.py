@@ -30,6 +30,7 @@ class Launch(NamedTuple):
     name: str
     args: tuple[Tensor | int | float, ...]  # the fields of the op's struct in csrc/
     alone: bool = False  # it is too small to share among threads
+    fused: int = 0  # as in team.h
 
 
 class Unavailable(Exception):
@@ -96,15 +97,15 @@ class Pool:
     def encode(self, launches: Sequence[Launch]) -> bytes:
         """The launches as pool.cpp reads them. The caller keeps their tensors alive."""
         encoded = []
-        for name, args, alone in launches:
+        for name, args, alone, fused in launches:
             if name not in self._layouts:
                 address = ctypes.cast(self._library[f"fg_{name}"], ctypes.c_void_p).value or 0
                 fields = "".join("d" if isinstance(arg, float) else "q" for arg in args)
-                padding = LAUNCH_BYTES - 8 * (2 + len(args))
-                self._layouts[name] = address, struct.Struct(f"=Q{fields}{padding}xq")
+                padding = LAUNCH_BYTES - 8 * (3 + len(args))
+                self._layouts[name] = address, struct.Struct(f"=Q{fields}{padding}xqq")
             address, layout = self._layouts[name]
             values = [arg if isinstance(arg, int | float) else arg.data_ptr() for arg in args]
-            encoded.append(layout.pack(address, *values, alone))
+            encoded.append(layout.pack(address, *values, alone, fused))
         return b"".join(encoded)
 
     def run(self, encoded: bytes) -> None:

@@ -11,7 +11,7 @@ from fastgen._backends.cpu.compiler import BUILDS
 from fastgen._quantized.packed import GROUP, Packed
 
 LANES = 16
-DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int8: 3}
+DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int8: 3, torch.int16: 4}
 SCHEMES = {"int8": 0, "int4": 1, "nf4": 2}
 INT8_BY_BYTES = 3
 
@@ -23,6 +23,13 @@ def round_up(count: int, multiple: int) -> int:
 def has(isa: str, feature: str) -> bool:
     """DOT or BF16, as in simd.h."""
     return any(f"-DHAS_{feature}" in flags for flags in BUILDS[isa][1].values())
+
+
+def cache_dtype(dtype: torch.dtype, isa: str) -> torch.dtype:
+    """float16 keeps three more bits of a key than bfloat16. VNNI multiplies int16 twice as fast."""
+    if dtype == torch.float32:
+        return dtype
+    return torch.int16 if "-DHAS_DOT" in BUILDS[isa][1].get("attention", ()) else torch.float16
 
 
 def scheme_of(weights: Packed, isa: str) -> int:

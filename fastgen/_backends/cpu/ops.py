@@ -2,7 +2,8 @@
 
 import math
 import mmap
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
@@ -13,11 +14,11 @@ from fastgen import _host
 from fastgen._backends.base import Attend, Backend, Graph, LowRank, Matrix, Zeros
 from fastgen._backends.cpu import matrices
 from fastgen._backends.cpu.exchange import SLOT_SIZE, Exchange
-from fastgen._backends.cpu.graph import HostCall, LaunchGraph, OnlyViews
+from fastgen._backends.cpu.graph import HostCall, LaunchGraph, OnlyViews, can_fuse
 from fastgen._backends.cpu.library import SMALL, Launch, Pool
 from fastgen._backends.cpu.matrices import DTYPES, LANES, round_up
 from fastgen._batch import Batch, Setting, State
-from fastgen._quantized.packed import Packed
+from fastgen._quantized.packed import GROUP, Packed
 from fastgen._ranks import Ranks
 
 ARENA_BYTES = 256 << 20
@@ -39,13 +40,14 @@ class CpuBackend(Backend):
     ) -> None:
         super().__init__(torch.device("cpu"), dtype, ranks)
         self.activation_dtype = torch.float32
-        # In the same bytes, float16 keeps three more bits of a key than bfloat16 does.
-        self.cache_dtype = torch.float32 if dtype == torch.float32 else torch.float16
+        self.cache_dtype = matrices.cache_dtype(dtype, pool.isa)
         self._pool, self._exchange = pool, exchange
         self._recording: list[Launch | HostCall] | None = None
+        self._capturing = False
         self._arena: mmap.mmap | None = None
         self._arena_used = 0
-        self._staged = torch.empty(0)
+        # A product reads its inputs from one while its epilogue writes the next one's to the other.
+        self._staged = self._spare = torch.empty(0)
         self._kept: dict[str, Tensor] = {}
 
     def describe(self) -> str:
@@ -57,7 +59,8 @@ class CpuBackend(Backend):
         self._pool.close()
         if self._exchange:
             self._exchange.close()
-        self._arena, self._staged, self._kept = None, torch.empty(0), {}
+        self._arena, self._kept = None, {}
+        self._staged = self._spare = torch.empty(0)
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Carved from huge pages, since streaming weights through small ones misses the TLB."""
@@ -120,8 +123,8 @@ class CpuBackend(Backend):
         return matrices.low_rank_panels(weights)
 
     def cache_shape(self, pages: int, kv_heads: int, head_dim: int) -> tuple[int, ...]:
-        scale_bytes = 4 * (self.cache_dtype == torch.int8)
-        return pages, kv_heads, 2, LANES * (round_up(head_dim, LANES) + scale_bytes)
+        scale = 0 if self.cache_dtype.is_floating_point else 4 // self.cache_dtype.itemsize
+        return pages, kv_heads, 2, LANES * (round_up(head_dim, LANES) + scale)
 
     def copy_pages(self, cache: Tensor, pairs: list[tuple[int, int]]) -> None:
         pages = cache.numpy()  # torch would wake its own threads, to spin beside the pool's
@@ -129,19 +132,25 @@ class CpuBackend(Backend):
             pages[:, target] = pages[:, source]
 
     def capture(self, step: Callable[[], None]) -> Graph:
-        self._recording = []
+        self._recording, self._capturing = [], True
         try:
             with OnlyViews():
                 step()
             return LaunchGraph(self._pool, self._recording)
         finally:
+            self._recording, self._capturing = None, False
+
+    @contextmanager
+    def queued(self) -> Iterator[None]:
+        self._recording = []
+        try:
+            yield
+            self._drain()
+        finally:
             self._recording = None
 
     def on_host(self, call: HostCall) -> None:
-        if self._recording is None:
-            call()
-        else:
-            self._recording.append(call)
+        self._submit(call)
 
     def all_reduce(self, x: Tensor) -> None:
         self._collective("sum_parts", x, x, partial(self.ranks.all_reduce, x))
@@ -174,18 +183,20 @@ class CpuBackend(Backend):
     def linear(self, out: Tensor, x: Tensor, weight: Matrix, addend: Tensor | None = None) -> None:
         rows, inputs = x.shape
         product = (out, _or_null(addend), rows, out.shape[1], out.stride(0), weight.gated)
+        self._staged, self._spare = self._spare, self._staged
         if isinstance(data := weight.data, Packed):
             scheme, groups = matrices.scheme_of(data, self._pool.isa), matrices.groups_of(data)
             order, zeros = _or_null(data.order), _or_null(data.zeros)
             sizes = (scheme, data.rotated, rows, inputs, groups)
-            self._launch("round_inputs", self._staged, x, order, *sizes, floats=x.numel())
+            columns = GROUP[data.scheme] if data.order is None else inputs
+            self._follow(x, columns, "round_inputs", self._staged, x, order, *sizes)
             tensors = (self._staged, data.codes, data.scales, zeros)
             self._launch("quantized_linear", *product, *tensors, scheme, groups)
             return
         rounds = self.dtype == torch.bfloat16 and matrices.has(self._pool.isa, "BF16")
         if rows > 1 or inputs % LANES or rounds:  # one whole row is staged as it stands
             shape = (DTYPES[self.dtype], rows, inputs)
-            self._launch("stage", self._staged, x, *shape, floats=x.numel() // 2)
+            self._follow(x, LANES, "stage", self._staged, x, *shape)
             x = self._staged
         self._launch("linear", *product, x, data, DTYPES[self.dtype], inputs)
 
@@ -223,7 +234,7 @@ class CpuBackend(Backend):
         tokens, all_heads, head_dim = qkv.shape
         tensors = (qkv, cache, angles, batch.state.page_table, batch.token_slots, batch.positions)
         sizes = (tokens, all_heads - 2 * kv_heads, kv_heads, head_dim, batch.state.stride)
-        self._launch("rope_cache", *tensors, DTYPES[self.cache_dtype], *sizes, floats=qkv.numel())
+        self._follow(qkv, head_dim, "rope_cache", *tensors, DTYPES[self.cache_dtype], *sizes)
 
     def attention(self, batch: Batch) -> Attend:
         layout = (batch.state.page_table, batch.slots, batch.query_starts, batch.key_lengths)
@@ -271,17 +282,33 @@ class CpuBackend(Backend):
     def _make_room(self, row_floats: int) -> None:
         """For what one launch hands to the next, within an op."""
         if len(self._staged) < self.step_tokens * row_floats:
-            self._staged = self.zeros((self.step_tokens * row_floats,), torch.float32)
+            size = round_up(self.step_tokens * row_floats, LANES)
+            self._staged, self._spare = self.zeros((2, size), torch.float32)
 
     def _launch(self, name: str, *args: Tensor | int | float, floats: float = math.inf) -> None:
         """An op over few `floats` runs within the barrier of the one before it."""
         self._submit(Launch(name, args, floats <= SMALL))
 
-    def _submit(self, launch: Launch) -> None:
-        if self._recording is None:
-            self._pool.run(self._pool.encode([launch]))
+    def _follow(self, x: Tensor, columns: int, name: str, *args: Tensor | int | float) -> None:
+        """An op on each run of `columns` of `x`, which the op that writes `x` may take over."""
+        alone = x.numel() <= SMALL
+        fused = not alone and self._recording and can_fuse(self._recording[-1], x, columns)
+        self._submit(Launch(name, args, alone, columns if fused else 0))
+
+    def _submit(self, entry: Launch | HostCall) -> None:
+        if self._recording is not None:
+            if not self._capturing and (callable(entry) or not (entry.alone or entry.fused)):
+                self._drain()
+            self._recording.append(entry)
+        elif callable(entry):
+            entry()
         else:
-            self._recording.append(launch)
+            self._pool.run(self._pool.encode([entry]))
+
+    def _drain(self) -> None:
+        queued, self._recording = self._recording, None  # a host call may launch ops of its own
+        LaunchGraph(self._pool, queued or []).replay()
+        self._recording = []
 
     def _collective(self, last_op: str, out: Tensor, x: Tensor, over_gloo: HostCall) -> None:
         if self.ranks.size == 1:

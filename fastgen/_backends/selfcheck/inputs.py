@@ -62,7 +62,7 @@ class Inputs:
         stop = 3 * pages + 1 + LONG_KEYS // size
         state.page_table[LONG_SLOT, : LONG_KEYS // size] = torch.arange(stop - 1, 3 * pages, -1)
         self.state = State(table.to(ops.device), size, context)
-        nan = -1 if shape.int8_cache else torch.nan  # all bits set is a NaN scale
+        nan = torch.nan if ops.cache_dtype.is_floating_point else -1  # all bits set is a NaN scale
         cache_shape = ops.cache_shape(stop, shape.kv_heads, shape.head_dim)
         self.cache = ops.zeros(cache_shape, ops.cache_dtype).fill_(nan)
         self.angles = self.random(LONG_KEYS, shape.head_dim, dtype=torch.float32).cos()

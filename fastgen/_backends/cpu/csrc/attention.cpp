@@ -7,7 +7,7 @@
 // keep many threads busy, and to read a part that several sequences share once for them all.
 #include <vector>
 
-#include "cache.h"
+#include "key_part.h"
 #include "team.h"
 
 struct Attention {
@@ -29,76 +29,7 @@ struct Attention {
 namespace {
 
 constexpr int TASK_ROWS = std::min(12, ACCUMULATORS / PARTS);
-constexpr i64 PART_KEYS = 256, PART_PAGES = PART_KEYS / LANES;  // as in ops.py
-constexpr i64 STRIDE = PART_KEYS + LANES;  // of scores: odd, or the rows would share cache sets
 constexpr i64 IN_TURN = -1;
-
-// scores[m, 16 page...] = queries[m] . keys, for PAGES pages.
-template <class T, int ROWS, int PAGES>
-void score(float* scores, const float* queries, const HeadCache<T>& cache, i64 page,
-           i64 last_page) {
-  constexpr int REGS = PAGES * PARTS;
-  const T *keys[PAGES], *ahead[PAGES];
-  UNROLL for (int p = 0; p < PAGES; p++) {
-    keys[p] = cache.keys(std::min(page + p, last_page));
-    ahead[p] = page + PAGES + p <= last_page ? cache.keys(page + PAGES + p)
-                                             : cache.values(std::min<i64>(p, last_page));
-  }
-  Vec sums[ROWS][REGS] = {};
-  for (i64 d = 0; d < cache.padded; d++) {
-    UNROLL for (int p = 0; p < PAGES; p++) __builtin_prefetch(ahead[p] + d * LANES, 0, 2);
-    add_products(
-        sums, [&](int m) { return splat(queries[d * ROWS + m]); },
-        [&](int n) { return load(keys[n / PARTS] + d * LANES + n % PARTS * WIDTH); });
-  }
-  UNROLL for (int m = 0; m < ROWS; m++) {
-    UNROLL for (int n = 0; n < REGS; n++) {
-      if (cache.SCALED) sums[m][n] *= load(cache.scales(keys[n / PARTS]) + n % PARTS * WIDTH);
-      store(scores + m * STRIDE + page * LANES + n * WIDTH, sums[m][n]);
-    }
-  }
-}
-
-// out[m, d...] = weights[m] . values, for GROUPS times 16 dimensions. Unused slots are not read.
-// The sequence goes on to `final_page`, so the next part's first keys can be fetched meanwhile.
-template <class T, int ROWS, int GROUPS>
-void mix(float* out, const float* weights, const HeadCache<T>& cache, i64 length, i64 final_page,
-         i64 d) {
-  constexpr int REGS = GROUPS * PARTS;
-  const i64 last_page = (length - 1) / LANES, padded = cache.padded;
-  Vec sums[ROWS][REGS] = {};
-  for (i64 page = 0; page <= last_page; page++) {
-    const i64 later = std::min(page + 4, final_page);
-    const T *values = cache.values(page) + d,
-            *ahead = (later <= last_page ? cache.values(later) : cache.keys(later)) + d;
-    for (i64 j = page * LANES, end = std::min(j + LANES, length); j < end; j++) {
-      UNROLL for (unsigned i = 0; i < GROUPS * LANES; i += 64 / sizeof(T))
-          __builtin_prefetch(ahead + i, 0, 2);
-      add_products(
-          sums, [&](int m) { return splat(weights[m * STRIDE + j]); },
-          [&](int n) { return load(values + n * WIDTH); });
-      values += padded, ahead += padded;
-    }
-  }
-  UNROLL for (int m = 0; m < ROWS; m++) {
-    UNROLL for (int n = 0; n < REGS; n++) {
-      store(out + m * (padded + LANES) + d + n * WIDTH, sums[m][n]);
-    }
-  }
-}
-
-// Turns `length` scores into weights, zeroes the rest of the row, and gives their top and their
-// sum.
-void softmax(float* scores, i64 length, i64 size, float* top_and_total) {
-  if (length <= 0) return (void)std::fill_n(scores, size, 0.f);
-  std::fill(scores + std::min(length, size), scores + size, -INFINITY);
-  const float top = top_and_total[0] = maximum(size, [&](i64 i) { return load(scores + i); });
-  top_and_total[1] = sum(size, [&](i64 i) {
-    Vec weight = exp(load(scores + i) - top);
-    store(scores + i, weight);
-    return weight;
-  });
-}
 
 void merge(float* all, const float* part, i64 padded) {
   const float gap = part[padded] - all[padded];
@@ -109,33 +40,6 @@ void merge(float* all, const float* part, i64 padded) {
   }
   all[padded + 1] = faded[padded + 1] * fading[0] + kept[padded + 1];
   all[padded] = kept[padded];
-}
-
-// One part for all rows. Row m sees `lengths[m]` keys from the start of the sequence.
-template <class T, int ROWS>
-void attend_part(float* out, const float* queries, HeadCache<T> cache, const i64* lengths,
-                 i64 part) {
-  constexpr int WIDE = groups_beside(ROWS);
-  const i64 first = part * PART_KEYS, left = *std::max_element(lengths, lengths + ROWS) - first;
-  const i64 length = std::min(left, PART_KEYS), pages = ceil_div(length, LANES);
-  const i64 padded = cache.padded, final_page = (left - 1) / LANES;
-  cache.pages += part * PART_PAGES;
-  alignas(64) float scores[ROWS * STRIDE];
-  for (i64 page = 0; page < pages; page += WIDE)
-    score<T, ROWS, WIDE>(scores, queries, cache, page, pages - 1);
-  for (int m = 0; m < ROWS; m++) {
-    softmax(scores + m * STRIDE, lengths[m] - first, pages * LANES,
-            out + m * (padded + LANES) + padded);
-  }
-  for (i64 j = 0; cache.SCALED && j < length; j += WIDTH) {  // the values' scales join the weights
-    const Vec scales = load(cache.scales(cache.values(j / LANES)) + j % LANES);
-    for (float* row = scores + j; row < scores + ROWS * STRIDE; row += STRIDE)
-      store(row, load(row) * scales);
-  }
-  i64 d = 0;
-  for (; d + WIDE * LANES <= padded; d += WIDE * LANES)
-    mix<T, ROWS, WIDE>(out, scores, cache, length, final_page, d);
-  for (; d < padded; d += LANES) mix<T, ROWS, 1>(out, scores, cache, length, final_page, d);
 }
 
 // Rows count from the start of `sequence`. Those of one part may run on into the next sequences.
@@ -193,13 +97,13 @@ struct Plan {
 };
 
 template <class T, int ROWS>
-void attend(const Attention& a, const Plan& plan, const Task& task, i64 kv_head) {
+void attend(const Attention& a, const Worker& worker, const Plan& plan, const Task& task,
+            i64 kv_head) {
   const i64 group = a.group(), dim = a.head_dim, size = a.part_size();
   const HeadCache<T> cache(a.cache, a.pages(task.sequence), kv_head, a.kv_heads, dim);
   const i64 padded = cache.padded;
-  float* queries = scratch(ROWS * (padded + 2 * size));
-  float *all = queries + ROWS * padded, *next = all + ROWS * size;
-  const float scale = 1 / std::sqrt((float)dim);
+  float *all = scratch(ROWS * (2 * size + padded)), *next = all + ROWS * size;
+  Queries<T, ROWS> queries{(Operand<T>*)(next + ROWS * size)};
   i64 sequences[ROWS], tokens[ROWS], heads[ROWS], lengths[ROWS];
   for (int m = 0; m < ROWS; m++) {
     const i64 row = task.first_row + m;
@@ -209,12 +113,12 @@ void attend(const Attention& a, const Plan& plan, const Task& task, i64 kv_head)
     lengths[m] = a.key_lengths[s] - (a.query_starts[s + 1] - 1 - tokens[m]);
     // The later keys of a shared part's rows are not in the pages of the task's own sequence.
     if (s > task.sequence) lengths[m] = (task.part + 1) * PART_KEYS;
-    const float* query = a.qkv + (tokens[m] * (a.heads + 2 * a.kv_heads) + heads[m]) * dim;
-    for (i64 d = 0; d < padded; d++) queries[d * ROWS + m] = d < dim ? query[d] * scale : 0;
+    queries.set(m, a.qkv + (tokens[m] * (a.heads + 2 * a.kv_heads) + heads[m]) * dim, dim);
   }
   auto finish = [&](int m, const float* sums) {
     float* out = a.out + (tokens[m] * a.heads + heads[m]) * dim;
     for (i64 i = 0; i < dim; i += WIDTH) store(out + i, load(sums + i) / sums[padded + 1], dim - i);
+    worker.wrote({tokens[m], tokens[m] + 1, heads[m] * dim, (heads[m] + 1) * dim});
   };
   const i64 first = std::max<i64>(task.part, 0);
   const i64 stop = task.part == IN_TURN ? ceil_div(lengths[ROWS - 1], PART_KEYS) : first + 1;
@@ -250,8 +154,8 @@ OP(attention, Attention) {
     using T = std::remove_pointer_t<decltype(type)>;
     worker.share(count * a.kv_heads, 1, [&](i64 index, i64) {
       const Task& task = plan.tasks[index % count];
-      with_constant<TASK_ROWS>(task.rows,
-                               [&](auto ROWS) { attend<T, ROWS>(a, plan, task, index / count); });
+      with_constant<TASK_ROWS>(
+          task.rows, [&](auto ROWS) { attend<T, ROWS>(a, worker, plan, task, index / count); });
     });
   });
 }

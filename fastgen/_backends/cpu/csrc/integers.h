@@ -49,6 +49,8 @@ INLINE void store_narrow(T* p, Ints x) {
 #endif
 }
 
+INLINE void store(i16* p, Vec x) { store_narrow(p, (Ints)(x + ROUNDER)); }
+
 // WIDTH unsigned bytes, as floats.
 INLINE Vec load(const u8* p) {
 #if defined(ISA_avx512)

@@ -45,7 +45,7 @@ __attribute__((noinline)) void multiply(const Tile<T>& t) {
       }
       ahead += ahead_step;
       if constexpr (IN_PAIRS<T>) {
-        add_products<true>(
+        add_products<dot_pairs>(
             sums, [&](int m) { return (Vec)(Bits{} + read<u32>(x + m * LANES)); },
             [&](int n) { return read<Vec>(w + n / PARTS * panel_size + n % PARTS * WIDTH * 2); });
       } else {
@@ -89,13 +89,15 @@ OP(stage, Stage) {
   const i64 padded = round_up(a.inputs, LANES);
   with_dtype(a.dtype, [&](auto* type) {
     using X = Input<std::remove_pointer_t<decltype(type)>>;
-    worker.share_rows(tiling.count, TILE_ROWS * padded, [&](i64 tile) {
-      i64 first = tiling.start(tile), height = tiling.start(tile + 1) - first;
-      for (i64 m = 0; m < height; m++) {
-        const float* from = a.x + (first + m) * a.inputs;
-        X* to = (X*)a.staged + first * padded + m * LANES;
-        for (i64 k = 0; k < padded; k += WIDTH) {
-          store(to + k / LANES * LANES * height + k % LANES, load(from + k, a.inputs - k));
+    worker.share_patches(a.rows, a.inputs, TILE_ROWS, [&](const Patch& p) {
+      for (i64 row = p.row, tile = tiling.tile_of(row); row < p.row_end; tile++) {
+        const i64 first = tiling.start(tile), height = tiling.start(tile + 1) - first;
+        for (; row < std::min(first + height, p.row_end); row++) {
+          const float* from = a.x + row * a.inputs;
+          X* to = (X*)a.staged + first * padded + (row - first) * LANES;
+          for (i64 k = p.column; k < round_up(p.column_end, LANES); k += WIDTH) {
+            store(to + k / LANES * LANES * height + k % LANES, load(from + k, a.inputs - k));
+          }
         }
       }
     });
@@ -142,12 +144,14 @@ static void run_task(const Linear& a, i64 panel, int panels, i64 begin, i64 end)
 }
 
 OP(linear, Linear) {
-  const i64 tiles = ceil_div(a.product.rows, TILE_ROWS);
+  const Tiling tiling(a.product.rows, TILE_ROWS);
   const i64 blocks = ceil_div(a.product.rows, BLOCK_ROWS);
+  auto tile = [&](i64 block) { return tiling.count * block / blocks; };
+  auto start = [&](i64 block) { return tiling.start(tile(block)); };
   with_dtype(a.dtype, [&](auto* type) {
     using T = std::remove_pointer_t<decltype(type)>;
-    a.product.share(worker, blocks, [&](i64 block, i64 panel, int panels) {
-      run_task<T>(a, panel, panels, tiles * block / blocks, tiles * (block + 1) / blocks);
+    a.product.share(worker, blocks, start, [&](i64 block, i64 panel, int panels) {
+      run_task<T>(a, panel, panels, tile(block), tile(block + 1));
     });
   });
 }

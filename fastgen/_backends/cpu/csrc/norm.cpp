@@ -23,5 +23,6 @@ OP(add_norm, AddNorm) {
     for (i64 i = 0; i < dim; i += WIDTH) {
       store(out + i, load(residual + i, dim - i) * scale * load(a.weight + i, dim - i), dim - i);
     }
+    worker.wrote({token, token + 1, 0, dim});
   });
 }

@@ -1,6 +1,6 @@
 // The thread pool, which runs a list of launches with a barrier after each. One that is too small
 // to share gets no barrier of its own: the last thread to reach the one before runs it, and then
-// opens.
+// opens. Nor does a fused one, which the op before it calls.
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
@@ -16,12 +16,6 @@
 #include "team.h"
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
-
-struct Launch {
-  void (*op)(const void* args, const Worker&);
-  i64 args[22];
-  i64 alone;
-};
 
 namespace {
 
@@ -85,7 +79,7 @@ class Pool {
   i64 barriers() const { return round_; }
 
  private:
-  static constexpr Worker ALONE{0, 1, nullptr, nullptr};
+  static constexpr Worker ALONE{0, 1, nullptr};
 
   void attempt(const Launch& launch, const Worker& worker) {
     try {
@@ -129,7 +123,9 @@ class Pool {
     for (i64 turn = 0; launch < end; turn++) {
       // Launches take turns with two sets of counters, so the idle set can be cleared safely.
       counters_[(turn + 1) % 2 * size_ + index].taken.store(0, std::memory_order_relaxed);
-      attempt(*launch++, {index, size_, &counters_[turn % 2 * size_], nullptr});
+      const Launch* epilogue = launch + 1 < end && launch[1].fused ? launch + 1 : nullptr;
+      attempt(*launch, {index, size_, &counters_[turn % 2 * size_], epilogue});
+      launch += epilogue ? 2 : 1;
       const Launch* small = launch;
       while (launch < end && launch->alone) launch++;
       barrier(small, launch);
@@ -197,6 +193,6 @@ EXPORT i64 fg_pool_barriers(void* pool) { return static_cast<Pool*>(pool)->barri
 
 EXPORT i64 fg_tasks(const Launch* launch, i64 threads) {
   i64 tasks = 0;
-  launch->op(launch->args, {0, (int)threads, nullptr, &tasks});
+  launch->op(launch->args, {0, (int)threads, nullptr, nullptr, nullptr, &tasks});
   return tasks;
 }

@@ -1,6 +1,8 @@
 // What dense and quantized products share: how they are cut into tasks, and how a task ends.
 #pragma once
 
+#include <numeric>
+
 #include "team.h"
 
 constexpr int COLUMNS = 4 * LANES;  // of one task
@@ -18,14 +20,21 @@ struct Product {
   const float* addend;  // null, or [rows, outputs], twice as wide if gated
   i64 rows, outputs, out_stride, gated;
 
-  // Calls f(block, first panel, 2 or 4 panels) for each of `blocks` blocks of rows.
-  template <class F>
-  void share(const Worker& worker, i64 blocks, F f) const {
-    const i64 pairs = ceil_div(outputs, gated ? LANES : 2 * LANES);
-    worker.share(blocks * pairs, 2, [&](i64 task, i64 end) {
+  // Calls f(block, first panel, 2 or 4 panels) for `blocks` blocks of rows, from `start(block)`.
+  template <class S, class F>
+  void share(const Worker& worker, i64 blocks, S start, F f) const {
+    const i64 width = gated ? LANES : 2 * LANES, pairs = ceil_div(outputs, width);
+    // A span is the pairs of panels that one thread must finish, for an epilogue's sake.
+    const i64 span = worker.epilogue ? std::lcm(worker.epilogue->fused, width) / width : 1;
+    const i64 spans = ceil_div(pairs, span);
+    worker.share(blocks * spans, ceil_div(2, span), [&](i64 task, i64 end) {
       while (task < end) {
-        i64 pair = task % pairs, count = std::min(end - task, pairs - pair);
-        f(task / pairs, 2 * pair, 2 * count);
+        const i64 block = task / spans, count = std::min(end - task, spans - task % spans);
+        const i64 first = task % spans * span, stop = std::min(first + count * span, pairs);
+        for (i64 pair = first; pair < stop; pair += 2)
+          f(block, 2 * pair, 2 * std::min<i64>(stop - pair, 2));
+        worker.wrote(
+            {start(block), start(block + 1), first * width, std::min(stop * width, outputs)});
         task += count;
       }
     });

@@ -237,27 +237,36 @@ struct RoundInputs {
   i64 scheme, rotated, rows, inputs, groups;
 };
 
+template <class Scheme>
+INLINE void round_row(const RoundInputs& a, Inputs<Scheme>* to, i64 height, i64 row,
+                      const Patch& p) {
+  const float* x = a.x + row * a.inputs;
+  const i64 stop = p.column_end < a.inputs ? p.column_end / Scheme::GROUP : a.groups;
+  for (i64 g = p.column / Scheme::GROUP, k = p.column; g < stop; g++, k += Scheme::GROUP) {
+    float gathered[Scheme::GROUP];
+    const bool plain = !a.order && k + Scheme::GROUP <= a.inputs;
+    for (int i = 0; !plain && i < Scheme::GROUP; i++) {
+      i64 input = a.order ? a.order[k + i] : k + i;
+      gathered[i] = input >= 0 && input < a.inputs ? x[input] : 0;
+    }
+    const float* group = plain ? x + k : gathered;
+    if constexpr (Scheme::GROUP == ROTATED) {
+      if (a.rotated) group = hadamard(gathered, group);
+    }
+    round_group(to[g * height], group);
+  }
+}
+
 OP(round_inputs, RoundInputs) {
   const Tiling blocks(a.rows, BLOCK_ROWS);
   with_scheme(a.scheme, [&](auto scheme) {
     using Scheme = decltype(scheme);
-    worker.share_rows(a.rows, 2 * a.inputs, [&](i64 row) {
-      const i64 block = blocks.tile_of(row), first = blocks.start(block);
-      const i64 height = blocks.start(block + 1) - first;
-      auto* to = (Inputs<Scheme>*)a.staged + first * a.groups + row - first;
-      const float* x = a.x + row * a.inputs;
-      for (i64 g = 0, k = 0; g < a.groups; g++, k += Scheme::GROUP) {
-        float gathered[Scheme::GROUP];
-        const bool plain = !a.order && k + Scheme::GROUP <= a.inputs;
-        for (int i = 0; !plain && i < Scheme::GROUP; i++) {
-          i64 input = a.order ? a.order[k + i] : k + i;
-          gathered[i] = input >= 0 && input < a.inputs ? x[input] : 0;
+    worker.share_patches(a.rows, a.inputs, ceil_div(2048, a.inputs), [&](const Patch& p) {
+      for (i64 row = p.row, block = blocks.tile_of(row); row < p.row_end; block++) {
+        const i64 first = blocks.start(block), height = blocks.start(block + 1) - first;
+        for (; row < std::min(first + height, p.row_end); row++) {
+          round_row(a, (Inputs<Scheme>*)a.staged + first * a.groups + row - first, height, row, p);
         }
-        const float* group = plain ? x + k : gathered;
-        if constexpr (Scheme::GROUP == ROTATED) {
-          if (a.rotated) group = hadamard(gathered, group);
-        }
-        round_group(to[g * height], group);
       }
     });
   });
@@ -304,8 +313,9 @@ __attribute__((flatten, noinline)) static void run_task(const QuantizedLinear& a
 
 OP(quantized_linear, QuantizedLinear) {
   const Tiling blocks(a.product.rows, BLOCK_ROWS);
+  auto start = [&](i64 block) { return blocks.start(block); };
   with_scheme(a.scheme, [&](auto scheme) {
-    a.product.share(worker, blocks.count, [&](i64 block, i64 panel, int panels) {
+    a.product.share(worker, blocks.count, start, [&](i64 block, i64 panel, int panels) {
       using Scheme = decltype(scheme);
       const i64 first = blocks.start(block), rows = blocks.start(block + 1) - first;
       // Byte products outrun the loads of their inputs, which a wider tile shares further.

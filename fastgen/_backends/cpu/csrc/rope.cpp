@@ -20,33 +20,62 @@ static void rotate(float* x, const float* angles, i64 half) {
   }
 }
 
-static float int8_scale(const float* x, i64 n) {
-  return std::max(maximum(n, [&](i64 i) { return magnitude(load(x + i, n - i)); }), 1e-30f) / 127;
+// The step at which the largest of n numbers is `limit`. It is NaN if one of them is.
+static float top_scale(const float* x, i64 n, float limit) {
+  const float top = maximum(n, [&](i64 i) { return magnitude(load(x + i, n - i)); });
+  const float nought = sum(round_up(n, LANES), [&](i64 i) { return load(x + i, n - i) * 0; });
+  return std::max(top, 1e-30f) / limit + nought;
 }
 
 template <class T>
-static void rope_token(const RopeCache& a, i64 token) {
-  const i64 dim = a.head_dim, position = a.positions[token];
-  const i64 page = position / LANES, lane = position % LANES;
-  float* qkv = a.qkv + token * (a.heads + 2 * a.kv_heads) * dim;
-  for (i64 head = 0; head < a.heads + a.kv_heads; head++) {
-    rotate(qkv + head * dim, a.angles + position * dim, dim / 2);
+static void store_key(const HeadCache<T>& cache, i64 page, i64 lane, const float* key, i64 dim) {
+  constexpr int STEP = 1 + HeadCache<T>::PAIRED;
+  T* keys = cache.keys(page);
+  float gain = 1;
+  if constexpr (HeadCache<T>::SCALED) {
+    gain = 1 /
+           (cache.scales(keys)[lane] = STEP == 2 ? word_scale(key, dim) : top_scale(key, dim, 127));
   }
-  for (i64 head = 0; head < a.kv_heads; head++) {
-    HeadCache<T> cache(a.cache, a.page_table + a.slots[token] * a.state_stride, head, a.kv_heads,
-                       dim);
-    const float *key = qkv + (a.heads + head) * dim, *value = key + a.kv_heads * dim;
-    T *keys = cache.keys(page) + lane, *values = cache.values(page) + lane * cache.padded;
-    float key_gain = 1, value_gain = 1;
-    if constexpr (HeadCache<T>::SCALED) {
-      key_gain = 1 / (cache.scales(cache.keys(page))[lane] = int8_scale(key, dim));
-      value_gain = 1 / (cache.scales(cache.values(page))[lane] = int8_scale(value, dim));
+  for (i64 d = 0; d < cache.padded; d += WIDTH) {
+    T narrow[WIDTH];
+    store(narrow, load(key + d, dim - d) * gain);
+    UNROLL for (int i = 0; i < WIDTH; i += STEP) {
+      std::memcpy(keys + (d + i) * LANES + lane * STEP, narrow + i, STEP * sizeof(T));
     }
-    for (i64 d = 0; d < cache.padded; d += WIDTH) {
-      T narrow[WIDTH];
-      store(narrow, load(key + d, dim - d) * key_gain);
-      for (int i = 0; i < WIDTH; i++) keys[(d + i) * LANES] = narrow[i];
-      store(values + d, load(value + d, dim - d) * value_gain);
+  }
+}
+
+template <class T>
+static void store_value(const HeadCache<T>& cache, i64 page, i64 lane, const float* value,
+                        i64 dim) {
+  constexpr bool PAIRED = HeadCache<T>::PAIRED;
+  T* values = cache.values(page);
+  float gain = 1;
+  if constexpr (HeadCache<T>::SCALED) {
+    gain = 1 / (cache.scales(values)[lane] = top_scale(value, dim, PAIRED ? VALUE_LIMIT : 127));
+  }
+  values += PAIRED ? lane / 2 * 2 * cache.padded + lane % 2 : lane * cache.padded;
+  for (i64 d = 0; d < cache.padded; d += WIDTH) {
+    T narrow[WIDTH];
+    store(PAIRED ? narrow : values + d, load(value + d, dim - d) * gain);
+    // Word by word: another thread may be writing the token that is paired with this one.
+    UNROLL for (int i = 0; i < PAIRED * WIDTH; i++) values[2 * (d + i)] = narrow[i];
+  }
+}
+
+template <class T>
+static void rope_patch(const RopeCache& a, const Patch& p) {
+  const i64 dim = a.head_dim, first = p.column / dim, stop = p.column_end / dim;
+  for (i64 token = p.row; token < p.row_end; token++) {
+    const i64 position = a.positions[token], page = position / LANES, lane = position % LANES;
+    const i32* pages = a.page_table + a.slots[token] * a.state_stride;
+    auto cache = [&](i64 head) { return HeadCache<T>(a.cache, pages, head, a.kv_heads, dim); };
+    for (i64 head = first; head < stop; head++) {
+      float* x = a.qkv + (token * (a.heads + 2 * a.kv_heads) + head) * dim;
+      const i64 key_head = head - a.heads, value_head = key_head - a.kv_heads;
+      if (value_head < 0) rotate(x, a.angles + position * dim, dim / 2);
+      if (value_head >= 0) store_value(cache(value_head), page, lane, x, dim);
+      else if (key_head >= 0) store_key(cache(key_head), page, lane, x, dim);
     }
   }
 }
@@ -55,8 +84,7 @@ OP(rope_cache, RopeCache) {
   with_cache_dtype(a.dtype, [&](auto* type) {
     using T = std::remove_pointer_t<decltype(type)>;
     // A page's worth at a time: neighbouring tokens write to the same cache lines.
-    worker.share(a.tokens, LANES, [&](i64 begin, i64 end) {
-      for (i64 token = begin; token < end; token++) rope_token<T>(a, token);
-    });
+    worker.share_patches(a.tokens, (a.heads + 2 * a.kv_heads) * a.head_dim, LANES,
+                         [&](const Patch& p) { rope_patch<T>(a, p); });
   });
 }

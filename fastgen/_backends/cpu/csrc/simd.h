@@ -154,7 +154,7 @@ INLINE Vec dot_pairs(Vec a, Vec b, Vec c) {
 }
 
 // sums[m][n] += row(m) * column(n). Only the shorter side is kept in registers.
-template <bool PAIRS = false, int ROWS, int REGS, class R, class C>
+template <Vec ADD(Vec, Vec, Vec) = mul_add, int ROWS, int REGS, class R, class C>
 INLINE void add_products(Vec (&sums)[ROWS][REGS], R row, C column) {
   constexpr bool KEEP_ROWS = ROWS < REGS;
   constexpr int SHORT = KEEP_ROWS ? ROWS : REGS, LONG = KEEP_ROWS ? REGS : ROWS;
@@ -164,7 +164,7 @@ INLINE void add_products(Vec (&sums)[ROWS][REGS], R row, C column) {
     Vec other = KEEP_ROWS ? column(j) : row(j);
     UNROLL for (int i = 0; i < SHORT; i++) {
       Vec& total = KEEP_ROWS ? sums[i][j] : sums[j][i];
-      total = PAIRS ? dot_pairs(kept[i], other, total) : mul_add(kept[i], other, total);
+      total = ADD(kept[i], other, total);
     }
   }
 }

@@ -26,10 +26,32 @@ struct alignas(128) Counter {
   std::atomic<i64> taken{0};
 };
 
+struct Worker;
+
+// A rectangle of a matrix: from `row` and `column` up to `row_end` and `column_end`.
+struct Patch {
+  i64 row, row_end, column, column_end;
+};
+
+struct Launch {
+  void (*op)(const void* args, const Worker&);
+  i64 args[21];
+  i64 alone;
+  // If not 0, this op is fused into the one before it, which hands it each patch of its output
+  // that is finished. Patches begin at multiples of this many columns.
+  i64 fused;
+};
+
 struct Worker {
   int index, count;
-  Counter* counters;  // one for each thread, all zero when an op begins
-  i64* tasks;         // if not null, an op only counts its pieces here
+  Counter* counters;                 // one for each thread, all zero when an op begins
+  const Launch* epilogue = nullptr;  // the op that is fused into this one
+  const Patch* patch = nullptr;      // all that this op is to do, if it is fused itself
+  i64* tasks = nullptr;              // if not null, an op only counts its pieces here
+
+  void wrote(const Patch& done) const {
+    if (epilogue) epilogue->op(epilogue->args, {0, 1, nullptr, nullptr, &done});
+  }
 
   // Calls f(begin, end) on pieces of 0..n no longer than `grain`. A thread walks its own stretch,
   // so that prefetching pays, and then helps those after it for as long as it finds them behind:
@@ -58,6 +80,13 @@ struct Worker {
     share(rows, ceil_div(4096, row_size), [&](i64 begin, i64 end) {
       for (i64 row = begin; row < end; row++) f(row);
     });
+  }
+
+  // Calls f(patch) on pieces of `grain` rows. An op that can be fused goes through this.
+  template <class F>
+  void share_patches(i64 rows, i64 columns, i64 grain, F f) const {
+    if (patch) return f(*patch);
+    share(rows, grain, [&](i64 begin, i64 end) { f(Patch{begin, end, 0, columns}); });
   }
 };
 

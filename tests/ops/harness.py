@@ -87,9 +87,7 @@ class Layer:
         counts = [-(-length // ops.page_size) for length in lengths]
         if cache is None:
             shape = ops.cache_shape(sum(counts) + 2, kv_heads, head_dim)
-            nan = (
-                torch.nan if ops.cache_dtype.is_floating_point else -1
-            )  # -1 makes NaN scales
+            nan = torch.nan if ops.cache_dtype.is_floating_point else -1  # -1 makes NaN scales
             cache = torch.full(shape, nan, dtype=ops.cache_dtype, device=ops.device)
         order = torch.randperm(sum(counts), generator=torch.Generator().manual_seed(0))
         self.cache, pages = cache, len(pages_of(ops, cache)) - 1 - order

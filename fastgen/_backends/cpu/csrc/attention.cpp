@@ -16,7 +16,7 @@ struct Attention {
   void* cache;
   const i32 *page_table, *slots, *query_starts, *key_lengths;
   float* parts;            // `room` floats, for the parts that have tasks of their own
-  std::atomic<i32>* done;  // [sequences, heads]: how many of them. Zero before and after
+  std::atomic<i32>* done;  // [heads, sequences]: how many of them. Zero before and after
   i64 dtype, sequences, heads, kv_heads, head_dim, state_stride, room;
 
   i64 group() const { return heads / kv_heads; }
@@ -103,7 +103,7 @@ void attend(const Attention& a, const Worker& worker, const Plan& plan, const Ta
   const HeadCache<T> cache(a.cache, a.pages(task.sequence), kv_head, a.kv_heads, dim);
   const i64 padded = cache.padded;
   float *all = scratch(ROWS * (2 * size + padded)), *next = all + ROWS * size;
-  Queries<T, ROWS> queries{(Operand<T>*)(next + ROWS * size)};
+  const float* rows[ROWS];
   i64 sequences[ROWS], tokens[ROWS], heads[ROWS], lengths[ROWS];
   for (int m = 0; m < ROWS; m++) {
     const i64 row = task.first_row + m;
@@ -113,8 +113,9 @@ void attend(const Attention& a, const Worker& worker, const Plan& plan, const Ta
     lengths[m] = a.key_lengths[s] - (a.query_starts[s + 1] - 1 - tokens[m]);
     // The later keys of a shared part's rows are not in the pages of the task's own sequence.
     if (s > task.sequence) lengths[m] = (task.part + 1) * PART_KEYS;
-    queries.set(m, a.qkv + (tokens[m] * (a.heads + 2 * a.kv_heads) + heads[m]) * dim, dim);
+    rows[m] = a.qkv + (tokens[m] * (a.heads + 2 * a.kv_heads) + heads[m]) * dim;
   }
+  const Queries<T, ROWS> queries(next + ROWS * size, rows, dim);
   auto finish = [&](int m, const float* sums) {
     float* out = a.out + (tokens[m] * a.heads + heads[m]) * dim;
     for (i64 i = 0; i < dim; i += WIDTH) store(out + i, load(sums + i) / sums[padded + 1], dim - i);
@@ -128,19 +129,22 @@ void attend(const Attention& a, const Worker& worker, const Plan& plan, const Ta
       if (lengths[m] > part * PART_KEYS) merge(all + m * size, next + m * size, padded);
     }
   }
+  if (task.part == IN_TURN) {
+    for (int m = 0; m < ROWS; m++) finish(m, all + m * size);
+    return;
+  }
+  // Whoever stores a row's last part merges them all, so no other thread need wait.
+  auto count = [&](int m) { return ceil_div(a.key_lengths[sequences[m]], PART_KEYS); };
+  auto parts = [&](int m) {
+    return a.parts + plan.places[sequences[m]] + heads[m] * count(m) * size;
+  };
+  for (int m = 0; m < ROWS; m++)
+    std::copy_n(all + m * size, padded + 2, parts(m) + task.part * size);
   for (int m = 0; m < ROWS; m++) {
-    if (task.part == IN_TURN) {
-      finish(m, all + m * size);
-      continue;
-    }
-    // Whoever stores a row's last part merges them all, so no other thread need wait.
-    const i64 count = ceil_div(a.key_lengths[sequences[m]], PART_KEYS);
-    float* parts = a.parts + plan.places[sequences[m]] + heads[m] * count * size;
-    std::copy_n(all + m * size, padded + 2, parts + task.part * size);
-    std::atomic<i32>& done = a.done[sequences[m] * a.heads + heads[m]];
-    if (done.fetch_add(1, std::memory_order_acq_rel) + 1 < count) continue;
-    for (i64 part = 1; part < count; part++) merge(parts, parts + part * size, padded);
-    finish(m, parts);
+    std::atomic<i32>& done = a.done[heads[m] * a.sequences + sequences[m]];
+    if (done.fetch_add(1, std::memory_order_acq_rel) + 1 < count(m)) continue;
+    for (i64 part = 1; part < count(m); part++) merge(parts(m), parts(m) + part * size, padded);
+    finish(m, parts(m));
     done.store(0, std::memory_order_relaxed);
   }
 }

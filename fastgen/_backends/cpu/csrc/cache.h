@@ -30,14 +30,12 @@ struct HeadCache {
   float* scales(const T* keys_or_values) const { return (float*)(keys_or_values + LANES * padded); }
 };
 
-// The step at which n numbers have a length of WORD_LIMIT.
-INLINE float word_scale(const float* x, i64 n) {
-  const float squares = sum(round_up(n, LANES), [&](i64 i) {
-    const Vec some = load(x + i, n - i);
-    return some * some;
-  });
-  return std::sqrt(squares + 1e-30f) / WORD_LIMIT;
+// The squares of n numbers, yet to be folded, and the step that makes their length WORD_LIMIT.
+INLINE Vec squares(const float* x, i64 n) {
+  return lane_sums(round_up(n, LANES),
+                   [&](i64 i) { return load(x + i, n - i) * load(x + i, n - i); });
 }
+INLINE float word_step(float squares) { return std::sqrt(squares + 1e-30f) * (1 / WORD_LIMIT); }
 
 // Calls f with a null pointer of the cache's type, which is never bfloat16.
 template <class F>

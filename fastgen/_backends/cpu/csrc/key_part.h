@@ -14,35 +14,47 @@ using Operand = std::conditional_t<HeadCache<T>::PAIRED, i16, float>;
 template <class T>
 constexpr int STEP = 4 / sizeof(Operand<T>);
 
-// Until `total` reads them, an int16 cache's operands and sums are integers in a Vec's bits.
 template <class T>
-INLINE Vec operands(const T* p) {
-  if constexpr (HeadCache<T>::PAIRED) return read<Vec>(p);
+using Register = std::conditional_t<HeadCache<T>::PAIRED, Ints, Vec>;
+
+template <class T>
+INLINE Register<T> operands(const T* p) {
+  if constexpr (HeadCache<T>::PAIRED) return read<Ints>(p);
   else return load(p);
 }
+INLINE Ints repeat(const i16* p) { return spread(p); }
+INLINE Vec repeat(const float* p) { return splat(*p); }
 template <class T>
-INLINE Vec add(Vec a, Vec b, Vec sums) {
-  if constexpr (HeadCache<T>::PAIRED) return (Vec)add_words<4>((Ints)sums, (Words)a, (Words)b);
+INLINE Register<T> add(Register<T> a, Register<T> b, Register<T> sums) {
+  if constexpr (HeadCache<T>::PAIRED) return add_words<4>(sums, (Words)a, (Words)b);
   else return mul_add(a, b, sums);
 }
-template <class T>
-INLINE Vec total(Vec sums, float scale) {
-  return HeadCache<T>::PAIRED ? __builtin_convertvector((Ints)sums, Vec) * scale : sums;
-}
+INLINE Vec total(Ints sums, const float& step) { return __builtin_convertvector(sums, Vec) * step; }
+INLINE Vec total(Vec sums, const float&) { return sums; }
 
 template <class T, int ROWS>
 struct Queries {
   Operand<T>* values;  // [dimensions / 16, ROWS, 16]
-  float scales[ROWS];
+  float steps[LANES];  // of int16, whose builds have no more rows than lanes
 
-  void set(int m, const float* query, i64 dim) {
-    float gain = 1 / std::sqrt((float)dim);
-    if (HeadCache<T>::PAIRED) {
-      const float step = word_scale(query, dim);
-      scales[m] = gain * step, gain = 1 / step;
+  Queries(float* room, const float* const* rows, i64 dim) : values((Operand<T>*)room) {
+    const float scale = 1 / std::sqrt((float)dim);
+    float gains[ROWS];
+    std::fill_n(gains, ROWS, scale);
+    if constexpr (HeadCache<T>::PAIRED) {
+      Vec lanes[ROWS];
+      for (int m = 0; m < ROWS; m++) lanes[m] = squares(rows[m], dim);
+      store(steps, fold_each(lanes, ROWS, PLUS));
+      for (int m = 0; m < ROWS; m++) {
+        const float step = word_step(steps[m]);
+        steps[m] = step * scale, gains[m] = 1 / step;
+      }
     }
     for (i64 d = 0; d < round_up(dim, LANES); d += WIDTH) {
-      store(values + (d / LANES * ROWS + m) * LANES + d % LANES, load(query + d, dim - d) * gain);
+      for (int m = 0; m < ROWS; m++) {
+        const Vec some = load(rows[m] + d, dim - d) * gains[m];
+        store(values + (d / LANES * ROWS + m) * LANES + d % LANES, some);
+      }
     }
   }
 };
@@ -59,13 +71,13 @@ void score(float* scores, const Queries<T, ROWS>& queries, const HeadCache<T>& c
                                              : cache.values(std::min<i64>(p, last_page));
     if (cache.SCALED) __builtin_prefetch(cache.scales(ahead[p]), 0, 2);
   }
-  Vec sums[ROWS][REGS] = {};
+  Register<T> sums[ROWS][REGS] = {};
   const Operand<T>* x = queries.values;
   for (i64 d = 0; d < cache.padded; x += (ROWS - 1) * LANES) {
     for (const i64 stop = d + LANES; d < stop; d += STEP<T>, x += STEP<T>) {
       UNROLL for (int p = 0; p < PAGES; p++) __builtin_prefetch(ahead[p] + d * LANES, 0, 2);
       add_products<add<T>>(
-          sums, [&](int m) { return (Vec)spread(x + m * LANES); },
+          sums, [&](int m) { return repeat(x + m * LANES); },
           [&](int n) {
             return operands(keys[n / PARTS] + d * LANES + n % PARTS * WIDTH * STEP<T>);
           });
@@ -73,7 +85,7 @@ void score(float* scores, const Queries<T, ROWS>& queries, const HeadCache<T>& c
   }
   UNROLL for (int m = 0; m < ROWS; m++) {
     UNROLL for (int n = 0; n < REGS; n++) {
-      Vec dot = total<T>(sums[m][n], queries.scales[m]);
+      Vec dot = total(sums[m][n], queries.steps[m]);
       if (cache.SCALED) dot *= load(cache.scales(keys[n / PARTS]) + n % PARTS * WIDTH);
       store(scores + m * STRIDE + page * LANES + n * WIDTH, dot);
     }
@@ -84,11 +96,11 @@ void score(float* scores, const Queries<T, ROWS>& queries, const HeadCache<T>& c
 // but for the second of a pair, whose weight is 0. The sequence goes on to `final_page`, so the
 // next part's first keys can be fetched meanwhile.
 template <class T, int ROWS, int GROUPS>
-void mix(float* out, const float* weights, const float* scales, const HeadCache<T>& cache,
+void mix(float* out, const float* weights, const float* steps, const HeadCache<T>& cache,
          i64 length, i64 final_page, i64 d) {
   constexpr int REGS = GROUPS * PARTS;
   const i64 last_page = (length - 1) / LANES, padded = cache.padded;
-  Vec sums[ROWS][REGS] = {};
+  Register<T> sums[ROWS][REGS] = {};
   for (i64 page = 0; page <= last_page; page++) {
     const i64 later = std::min(page + 4, final_page);
     const T *values = cache.values(page) + d * STEP<T>,
@@ -97,47 +109,61 @@ void mix(float* out, const float* weights, const float* scales, const HeadCache<
       UNROLL for (unsigned i = 0; i < GROUPS * LANES * STEP<T>; i += 64 / sizeof(T))
           __builtin_prefetch(ahead + i, 0, 2);
       add_products<add<T>>(
-          sums, [&](int m) { return (Vec)spread((const Operand<T>*)(weights + m * STRIDE) + j); },
+          sums, [&](int m) { return repeat((const Operand<T>*)(weights + m * STRIDE) + j); },
           [&](int n) { return operands(values + n * WIDTH * STEP<T>); });
       values += padded * STEP<T>, ahead += padded * STEP<T>;
     }
   }
   UNROLL for (int m = 0; m < ROWS; m++) {
     UNROLL for (int n = 0; n < REGS; n++) {
-      store(out + m * (padded + LANES) + d + n * WIDTH, total<T>(sums[m][n], scales[m]));
+      store(out + m * (padded + LANES) + d + n * WIDTH, total(sums[m][n], steps[m]));
     }
   }
 }
 
-// Turns `length` scores into weights, zeroes the rest of the row, and gives their top and their
-// sum.
-void softmax(float* scores, i64 length, i64 size, float* top_and_total) {
-  if (length <= 0) return (void)std::fill_n(scores, size, 0.f);
-  std::fill(scores + std::min(length, size), scores + size, -INFINITY);
-  const float top = top_and_total[0] = maximum(size, [&](i64 i) { return load(scores + i); });
-  top_and_total[1] = sum(size, [&](i64 i) {
-    Vec weight = exp(load(scores + i) - top);
-    store(scores + i, weight);
-    return weight;
-  });
-}
-
-// Multiplies weights by their values' scales. For int16 it then rounds them in place, and gives
-// their step.
+// Turns the scores of up to WIDTH rows into weights, of which row m keeps `lengths[m] - first`, and
+// gives each row's top score and total. Weights are multiplied by their values' `scales`, and for
+// int16 they are then rounded, in place, to multiples of `steps`.
 template <class T>
-float scale_weights(float* weights, const float* scales, i64 size) {
-  Vec tops = splat(1e-30f);
-  const float all = sum(size, [&](i64 i) {
-    const Vec weight = load(weights + i) * load(scales + i);
-    store(weights + i, weight);
-    tops = larger(weight, tops);
-    return weight;
-  });
-  if (!HeadCache<T>::PAIRED) return 1;
-  const float top = fold(tops, [](Vec a, Vec b) { return larger(a, b); });
-  const float step = std::max(all / WEIGHTS_LIMIT, top / WORD_LIMIT), gain = 1 / step;
-  for (i64 i = 0; i < size; i += WIDTH) store((i16*)weights + i, load(weights + i) * gain);
-  return step;
+void softmax(float* scores, int rows, const i64* lengths, i64 first, i64 size, const float* scales,
+             float* tops, float* totals, float* steps) {
+  constexpr bool PAIRED = HeadCache<T>::PAIRED;
+  Vec lanes[WIDTH], sums[WIDTH], largest[WIDTH];
+  for (int m = 0; m < rows; m++) {
+    float* row = scores + m * STRIDE;
+    const i32 length = std::clamp<i64>(lengths[m] - first, 0, size);
+    for (i32 i = length / WIDTH * WIDTH; i < size; i += WIDTH) {
+      store(row + i, (Ints)lane_numbers() < length - i ? load(row + i) : splat(-INFINITY));
+    }
+    lanes[m] = lane_maxima(size, [&](i64 i) { return load(row + i); });
+  }
+  store(tops, larger(fold_each(lanes, rows, LARGER), splat(-1e38f)));  // a row may see no key here
+  for (int m = 0; m < rows; m++) {
+    float* row = scores + m * STRIDE;
+    const Vec top = splat(tops[m]);
+    Vec parts[PARTS] = {}, most = splat(1e-30f);
+    lanes[m] = lane_sums(size, [&](i64 i) {
+      const Vec weight = exp<PAIRED>(load(row + i) - top);
+      const Vec scaled = HeadCache<T>::SCALED ? weight * load(scales + i) : weight;
+      store(row + i, scaled);
+      parts[i % LANES / WIDTH] += scaled, most = larger(scaled, most);
+      return weight;
+    });
+    if (!PAIRED) continue;
+    sums[m] = lane_sums(LANES, [&](i64 i) { return parts[i / WIDTH]; }), largest[m] = most;
+  }
+  store(totals, fold_each(lanes, rows, PLUS));
+  if constexpr (PAIRED) {
+    const Vec step = larger(fold_each(largest, rows, LARGER) * (1 / WORD_LIMIT),
+                            fold_each(sums, rows, PLUS) * (1 / WEIGHTS_LIMIT));
+    const Vec gains = 1 / step;
+    store(steps, step);
+    for (int m = 0; m < rows; m++) {
+      float* row = scores + m * STRIDE;
+      for (i64 i = 0; i < size; i += WIDTH)
+        store_narrow((i16*)row + i, (Ints)mul_add(load(row + i), splat(gains[m]), splat(ROUNDER)));
+    }
+  }
 }
 
 // One part for all rows. Row m sees `lengths[m]` keys from the start of the sequence.
@@ -149,21 +175,23 @@ void attend_part(float* out, const Queries<T, ROWS>& queries, HeadCache<T> cache
   const i64 length = std::min(left, PART_KEYS), pages = ceil_div(length, LANES);
   const i64 padded = cache.padded, final_page = (left - 1) / LANES, size = pages * LANES;
   cache.pages += part * PART_PAGES;
-  alignas(64) float scores[ROWS * STRIDE], value_scales[PART_KEYS], steps[ROWS];
+  alignas(64) float scores[ROWS * STRIDE], value_scales[PART_KEYS];
+  alignas(64) float tops[LANES], totals[LANES], steps[LANES];
   for (i64 page = 0; cache.SCALED && page < pages; page++)
     __builtin_prefetch(cache.scales(cache.values(page)), 0, 2);
   for (i64 page = 0; page < pages; page += WIDE)
     score<T, ROWS, WIDE>(scores, queries, cache, page, pages - 1);
-  for (int m = 0; m < ROWS; m++) {
-    softmax(scores + m * STRIDE, lengths[m] - first, size, out + m * (padded + LANES) + padded);
+  for (i64 j = 0; cache.SCALED && j < size; j += WIDTH) {
+    const Vec scales = load(cache.scales(cache.values(j / LANES)) + j % LANES);
+    store(value_scales + j, (Ints)lane_numbers() < (i32)(length - j) ? scales : Vec{});
   }
-  if constexpr (HeadCache<T>::SCALED) {
-    for (i64 j = 0; j < size; j += WIDTH) {
-      const Vec scales = load(cache.scales(cache.values(j / LANES)) + j % LANES);
-      store(value_scales + j, (Ints)lane_numbers() < (i32)(length - j) ? scales : Vec{});
-    }
-    for (int m = 0; m < ROWS; m++)
-      steps[m] = scale_weights<T>(scores + m * STRIDE, value_scales, size);
+  for (int m = 0; m < ROWS; m += WIDTH) {
+    softmax<T>(scores + m * STRIDE, std::min(WIDTH, ROWS - m), lengths + m, first, size,
+               value_scales, tops + m, totals + m, steps + m);
+  }
+  for (int m = 0; m < ROWS; m++) {
+    float* own = out + m * (padded + LANES) + padded;
+    own[0] = tops[m], own[1] = totals[m];
   }
   i64 d = 0;
   for (; d + WIDE * LANES <= padded; d += WIDE * LANES)

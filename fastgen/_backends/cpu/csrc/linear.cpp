@@ -137,10 +137,11 @@ static void run_task(const Linear& a, i64 panel, int panels, i64 begin, i64 end)
                    (const char*)next + (t - begin) * ahead_step * inputs / 2,
                    ahead_step};
       with_constant<TILE_ROWS>(height, [&](auto ROWS) { multiply_panels<T, ROWS>(tile, panels); });
+      for (int m = 0; m < height && k + block >= padded; m++)  // the next tile hides these stores
+        a.product.finish(tile.sums + m * COLUMNS, row + m, panel, panels);
       row += height;
     }
   }
-  for (i64 m = 0; m < rows; m++) a.product.finish(sums + m * COLUMNS, first_row + m, panel, panels);
 }
 
 OP(linear, Linear) {

@@ -208,24 +208,41 @@ struct InOrder {
   static constexpr int of(int lane) { return (lane / 8 * 8 + Scheme::ORDER[lane % 8]) % WIDTH; }
 };
 
+// Up to WIDTH groups.
 template <class Scheme>
-INLINE void round_group(Inputs<Scheme>& to, const float* x) {
+void round_groups(Inputs<Scheme>* const* to, const float* const* x, int count) {
   constexpr int GROUP = Scheme::GROUP;
-  const float top = maximum(GROUP, [&](i64 i) { return magnitude(load(x + i)); });
-  const float scale = std::max(top, 1e-30f) / Scheme::LARGEST, inverse = 1 / scale;
-  i32 rounded[GROUP];
-  const float total = sum(GROUP, [&](i64 i) {
-    Vec shifted = load(x + i) * inverse + ROUNDER;
-    if (WIDTH < 8) write(rounded + i, shifted);
-    else store_narrow(to.values + i, (Ints)permute<InOrder<Scheme>>(shifted));
-    return shifted - ROUNDER;
-  });
-  for (int i = 0; WIDTH < 8 && i < GROUP; i += 8) {
-    UNROLL for (int j = 0; j < 8; j++) to.values[i + j] = rounded[i + Scheme::ORDER[j]];
+  Vec lanes[WIDTH];
+  for (int g = 0; g < count; g++) {
+    Vec top = splat(1e-30f);
+    UNROLL for (int i = 0; i < GROUP; i += WIDTH) top = larger(magnitude(load(x[g] + i)), top);
+    lanes[g] = top;
   }
-  to.scale = std::isnan(total) ? total : scale;  // or a NaN would pass for a number
-  if (std::is_same_v<Scheme, Int4>) to.total = total * scale / -8;  // ZERO_STEPS in packed.py
-  else to.start = std::isnan(total) ? 0 : (i32)total * -CODE_BIAS;
+  const Vec tops = fold_each(lanes, count, LARGER);
+  const Vec scales = tops / (float)Scheme::LARGEST, inverses = 1 / scales;
+  for (int g = 0; g < count; g++) {
+    i32 rounded[GROUP];
+    Vec total{};
+    UNROLL for (int i = 0; i < GROUP; i += WIDTH) {
+      const Vec shifted = load(x[g] + i) * inverses[g] + ROUNDER;
+      if (WIDTH < 8) write(rounded + i, shifted);
+      else store_narrow(to[g]->values + i, (Ints)permute<InOrder<Scheme>>(shifted));
+      total += shifted - ROUNDER;
+    }
+    for (int i = 0; WIDTH < 8 && i < GROUP; i += 8) {
+      UNROLL for (int j = 0; j < 8; j++) to[g]->values[i + j] = rounded[i + Scheme::ORDER[j]];
+    }
+    lanes[g] = total;
+  }
+  const Vec totals = fold_each(lanes, count, PLUS);
+  const Vec kept = totals == totals ? scales : totals;  // or a NaN would pass for a number
+  const Vec zero_steps = totals * scales / -8;          // ZERO_STEPS in packed.py
+  const Ints starts = __builtin_convertvector(totals == totals ? totals : Vec{}, Ints) * -CODE_BIAS;
+  for (int g = 0; g < count; g++) {
+    to[g]->scale = kept[g];
+    if (std::is_same_v<Scheme, Int4>) to[g]->total = zero_steps[g];
+    else to[g]->start = starts[g];
+  }
 }
 
 }  // namespace
@@ -237,38 +254,44 @@ struct RoundInputs {
   i64 scheme, rotated, rows, inputs, groups;
 };
 
-template <class Scheme>
-INLINE void round_row(const RoundInputs& a, Inputs<Scheme>* to, i64 height, i64 row,
-                      const Patch& p) {
-  const float* x = a.x + row * a.inputs;
-  const i64 stop = p.column_end < a.inputs ? p.column_end / Scheme::GROUP : a.groups;
-  for (i64 g = p.column / Scheme::GROUP, k = p.column; g < stop; g++, k += Scheme::GROUP) {
-    float gathered[Scheme::GROUP];
-    const bool plain = !a.order && k + Scheme::GROUP <= a.inputs;
-    for (int i = 0; !plain && i < Scheme::GROUP; i++) {
-      i64 input = a.order ? a.order[k + i] : k + i;
-      gathered[i] = input >= 0 && input < a.inputs ? x[input] : 0;
-    }
-    const float* group = plain ? x + k : gathered;
-    if constexpr (Scheme::GROUP == ROTATED) {
-      if (a.rotated) group = hadamard(gathered, group);
-    }
-    round_group(to[g * height], group);
+// The inputs that the group from `k` multiplies: in place if they can be, and else in `room`.
+template <int GROUP>
+static INLINE const float* group_at(const RoundInputs& a, const float* x, i64 k, float* room) {
+  const bool plain = !a.order && k + GROUP <= a.inputs;
+  for (int i = 0; !plain && i < GROUP; i++) {
+    const i64 input = a.order ? a.order[k + i] : k + i;
+    room[i] = input >= 0 && input < a.inputs ? x[input] : 0;
   }
+  const float* group = plain ? x + k : room;
+  return GROUP == ROTATED && a.rotated ? hadamard(room, group) : group;
+}
+
+template <class Scheme>
+static void round_patch(const RoundInputs& a, const Patch& p) {
+  constexpr int GROUP = Scheme::GROUP;
+  const Tiling blocks(a.rows, BLOCK_ROWS);
+  const i64 stop = p.column_end < a.inputs ? p.column_end / GROUP : a.groups;
+  alignas(64) float room[WIDTH][GROUP];
+  Inputs<Scheme>* to[WIDTH];
+  const float* from[WIDTH];
+  int count = 0;
+  for (i64 row = p.row, block = blocks.tile_of(row); row < p.row_end; block++) {
+    const i64 first = blocks.start(block), height = blocks.start(block + 1) - first;
+    for (; row < std::min(first + height, p.row_end); row++) {
+      for (i64 g = p.column / GROUP; g < stop; g++) {
+        to[count] = (Inputs<Scheme>*)a.staged + first * a.groups + g * height + row - first;
+        from[count] = group_at<GROUP>(a, a.x + row * a.inputs, g * GROUP, room[count]);
+        if (++count == WIDTH) round_groups(to, from, std::exchange(count, 0));
+      }
+    }
+  }
+  if (count) round_groups(to, from, count);
 }
 
 OP(round_inputs, RoundInputs) {
-  const Tiling blocks(a.rows, BLOCK_ROWS);
   with_scheme(a.scheme, [&](auto scheme) {
-    using Scheme = decltype(scheme);
-    worker.share_patches(a.rows, a.inputs, ceil_div(2048, a.inputs), [&](const Patch& p) {
-      for (i64 row = p.row, block = blocks.tile_of(row); row < p.row_end; block++) {
-        const i64 first = blocks.start(block), height = blocks.start(block + 1) - first;
-        for (; row < std::min(first + height, p.row_end); row++) {
-          round_row(a, (Inputs<Scheme>*)a.staged + first * a.groups + row - first, height, row, p);
-        }
-      }
-    });
+    worker.share_patches(a.rows, a.inputs, ceil_div(2048, a.inputs),
+                         [&](const Patch& p) { round_patch<decltype(scheme)>(a, p); });
   });
 }
 

@@ -33,8 +33,8 @@ static void store_key(const HeadCache<T>& cache, i64 page, i64 lane, const float
   T* keys = cache.keys(page);
   float gain = 1;
   if constexpr (HeadCache<T>::SCALED) {
-    gain = 1 /
-           (cache.scales(keys)[lane] = STEP == 2 ? word_scale(key, dim) : top_scale(key, dim, 127));
+    gain = 1 / (cache.scales(keys)[lane] = STEP == 2 ? word_step(fold(squares(key, dim), PLUS))
+                                                     : top_scale(key, dim, 127));
   }
   for (i64 d = 0; d < cache.padded; d += WIDTH) {
     T narrow[WIDTH];

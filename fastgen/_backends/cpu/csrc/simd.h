@@ -130,6 +130,30 @@ INLINE float fold(Vec x, F combine) {
   else return fold<HALF / 2>(combine(x, permute<Flip<HALF>>(x)), combine);
 }
 
+// Every other run of RUN lanes of a and then b, from run FIRST.
+template <int RUN, int FIRST, int... I>
+INLINE Vec runs(Vec a, Vec b, std::integer_sequence<int, I...>) {
+  const Ints low = (Ints)a, high = (Ints)b;
+  return (Vec)SHUFFLE(low, high, (I + (I / RUN + FIRST) * RUN)...);
+}
+
+// Lane i of the result is `fold(x[i])`, for up to WIDTH vectors, which are spoilt. Alone, a fold
+// is mostly waiting.
+template <int HALF = WIDTH / 2, class F>
+INLINE Vec fold_each(Vec* x, int count, F combine) {
+  if constexpr (HALF == 0) return x[0];
+  else {
+    constexpr auto lanes = std::make_integer_sequence<int, WIDTH>();
+    for (int i = 0; i < count; i += 2) {
+      const Vec a = x[i], b = x[std::min(i + 1, count - 1)];
+      x[i / 2] = combine(runs<HALF, 0>(a, b, lanes), runs<HALF, 1>(a, b, lanes));
+    }
+    return fold_each<HALF / 2>(x, (count + 1) / 2, combine);
+  }
+}
+constexpr auto PLUS = [](Vec a, Vec b) { return a + b; };
+constexpr auto LARGER = [](Vec a, Vec b) { return larger(a, b); };
+
 // a * b + c. The compiler is told never to fuse by itself, which it would do in some tiles only.
 INLINE Vec mul_add(Vec a, Vec b, Vec c) {
 #if defined(ISA_avx512)
@@ -154,16 +178,16 @@ INLINE Vec dot_pairs(Vec a, Vec b, Vec c) {
 }
 
 // sums[m][n] += row(m) * column(n). Only the shorter side is kept in registers.
-template <Vec ADD(Vec, Vec, Vec) = mul_add, int ROWS, int REGS, class R, class C>
-INLINE void add_products(Vec (&sums)[ROWS][REGS], R row, C column) {
+template <auto ADD = mul_add, class V, int ROWS, int REGS, class R, class C>
+INLINE void add_products(V (&sums)[ROWS][REGS], R row, C column) {
   constexpr bool KEEP_ROWS = ROWS < REGS;
   constexpr int SHORT = KEEP_ROWS ? ROWS : REGS, LONG = KEEP_ROWS ? REGS : ROWS;
-  Vec kept[SHORT];
+  V kept[SHORT];
   UNROLL for (int i = 0; i < SHORT; i++) kept[i] = KEEP_ROWS ? row(i) : column(i);
   UNROLL for (int j = 0; j < LONG; j++) {
-    Vec other = KEEP_ROWS ? column(j) : row(j);
+    V other = KEEP_ROWS ? column(j) : row(j);
     UNROLL for (int i = 0; i < SHORT; i++) {
-      Vec& total = KEEP_ROWS ? sums[i][j] : sums[j][i];
+      V& total = KEEP_ROWS ? sums[i][j] : sums[j][i];
       total = ADD(kept[i], other, total);
     }
   }
@@ -245,9 +269,9 @@ INLINE void store(T* p, Vec x, i64 n) {
   if (n > 0) std::memcpy(p, padded, n * sizeof(T));
 }
 
-// The sum of term(0), term(WIDTH), ... below n, which is a multiple of 16.
+// The sum of term(0), term(WIDTH), ... below n, which is a multiple of 16, yet to be folded.
 template <class F>
-INLINE float sum(i64 n, F term) {
+INLINE Vec lane_sums(i64 n, F term) {
   Vec parts[PARTS] = {};
   for (i64 i = 0; i < n; i += LANES) {
     UNROLL for (int p = 0; p < PARTS; p++) parts[p] += term(i + p * WIDTH);
@@ -255,12 +279,16 @@ INLINE float sum(i64 n, F term) {
   UNROLL for (int half = PARTS / 2; half; half /= 2) {
     UNROLL for (int p = 0; p < half; p++) parts[p] += parts[p + half];
   }
-  return fold(parts[0], [](Vec a, Vec b) { return a + b; });
+  return parts[0];
+}
+template <class F>
+INLINE float sum(i64 n, F term) {
+  return fold(lane_sums(n, term), PLUS);
 }
 
-// The largest lane of the same terms, NaN aside.
+// The largest of the same terms, NaN aside.
 template <class F>
-INLINE float maximum(i64 n, F term) {
+INLINE Vec lane_maxima(i64 n, F term) {
   Vec best = splat(-INFINITY);
   i64 at = 0;
   for (; at + 4 * WIDTH <= n; at += 4 * WIDTH) {  // only one comparison in four waits for the last
@@ -269,17 +297,26 @@ INLINE float maximum(i64 n, F term) {
     best = larger(four, best);
   }
   for (; at < n; at += WIDTH) best = larger(term(at), best);
-  return fold(best, [](Vec a, Vec b) { return larger(a, b); });
+  return best;
+}
+template <class F>
+INLINE float maximum(i64 n, F term) {
+  return fold(lane_maxima(n, term), LARGER);
 }
 
-// Within 2e-7 of e^x. Exactly 0 below -80, so that no product with it is subnormal and slow.
+// Within 2e-7 of e^x, or if ROUGH, for x up to 0, within 6e-5. Exactly 0 below -80, so that no
+// product with it is subnormal and slow.
+template <bool ROUGH = false>
 INLINE Vec exp(Vec x) {
-  Vec safe = smaller(splat(88), larger(splat(-80), x));
+  Vec safe = larger(splat(-80), x);
+  if (!ROUGH) safe = smaller(splat(88), safe);
   Vec shifted = mul_add(safe, splat(1.44269504f), splat(ROUNDER)), n = shifted - ROUNDER;
-  Vec r = mul_add(n, splat(2.12194440e-4f), mul_add(n, splat(-0.693359375f), safe));
-  Vec series = splat(1.f / 720);
-  for (float c : {1.f / 120, 1.f / 24, 1.f / 6, .5f, 1.f, 1.f})
-    series = mul_add(series, r, splat(c));
+  Vec r = ROUGH ? mul_add(n, splat(-0.693147181f), safe)
+                : mul_add(n, splat(2.12194440e-4f), mul_add(n, splat(-0.693359375f), safe));
+  constexpr float TAYLOR[] = {1, 1, .5f, 1.f / 6, 1.f / 24, 1.f / 120, 1.f / 720};
+  constexpr int DEGREE = ROUGH ? 4 : 6;
+  Vec series = splat(TAYLOR[DEGREE]);
+  UNROLL for (int i = DEGREE - 1; i >= 0; i--) series = mul_add(series, r, splat(TAYLOR[i]));
   return x < -80 ? Vec{} : series * (Vec)(((Bits)shifted + 127) << 23);
 }
 

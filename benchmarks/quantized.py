@@ -59,7 +59,7 @@ def with_fastgen(model: str, options: dict, threads: int, windows: Windows) -> I
         ops, rows = gen._engine.runner.ops, list[Tensor]()
 
         def sample(results: Tensor, logits: Tensor, batch: Batch) -> None:
-            rows.append(logits.to("cpu", copy=True))
+            ops.on_host(lambda: rows.append(logits.to("cpu", copy=True)))
             type(ops).sample(ops, results, logits, batch)
 
         vars(ops).update(sample=sample, can_capture=False)

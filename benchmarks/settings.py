@@ -1,10 +1,11 @@
 """Compares the decode speed of two settings, in alternating rounds.
 
-python -m benchmarks.settings [sampling] [replay] [ranks]
+python -m benchmarks.settings [sampling] [replay] [shared] [ranks]
 """
 
 import argparse
 import json
+import random
 import subprocess
 import sys
 import tempfile
@@ -16,12 +17,12 @@ from statistics import median
 
 import torch
 
-from fastgen import GenArgs, _assemble
+from fastgen import FastGen, GenArgs, _assemble
 from fastgen._bench.trial import Point, Workload
 from fastgen._checkpoint import locate, open_checkpoint
 from fastgen._options import Options
 
-NAMES = ("sampling", "replay", "ranks")
+NAMES = ("sampling", "replay", "shared", "ranks")
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 TORCHRUN = "-m torch.distributed.run --nproc-per-node=2 --rdzv-backend=c10d"
 TORCHRUN += " --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1"
@@ -45,6 +46,14 @@ def in_process(parts: _assemble.Assembly, args: GenArgs, batch: int, replay: boo
     """Short trials on one engine, since the differences are smaller than the machine's drift."""
     trial = Workload(parts, args, prefix_cache=False).run(Point(batch, 2, 3, replay))
     return batch / median(trial.steps)
+
+
+def samples(gen: FastGen, prompt_length: int) -> float:
+    """The decode speed of 32 samples of one prompt."""
+    prompt = random.Random(0).choices(range(1000), k=prompt_length)
+    gen.generate([prompt], GenArgs(17, seed=0, n=32, ignore_eos=True))
+    (decoding,) = (phase for phase in gen.stats.phases if phase.name == "graph")
+    return decoding.tokens / decoding.time
 
 
 def launched(arguments: str) -> float:
@@ -71,6 +80,9 @@ def main() -> None:
             compare("sampling", 41, partial(sampled, 32, True), partial(greedy, 32, True))
         if "replay" in names:
             compare("replay", 41, partial(greedy, 1, True), partial(greedy, 1, False))
+    if "shared" in names:
+        with FastGen.build(MODEL, device="cpu", quantize="int8") as gen:
+            compare("shared", 15, partial(samples, gen, 1500), partial(samples, gen, 16))
     if "ranks" in names:
         two, one = f"{TORCHRUN} {EVEN_HEADS} --threads=1", f"{EVEN_HEADS} --threads=2"
         compare("ranks", 3, partial(launched, two), partial(launched, one))

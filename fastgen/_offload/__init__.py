@@ -1,5 +1,7 @@
 """Weights that do not all fit: `layers.py` streams them, and `sparse.py` moves single neurons."""
 
+import math
+
 from fastgen._backends.base import Backend
 from fastgen._offload import layers, sparse
 from fastgen._offload.budget import Budget
@@ -11,8 +13,9 @@ from fastgen._weights import Loader, Weights, free_for_weights
 def load_offloaded(source: Source, ops: Backend, options: Options, progress: bool) -> Weights:
     assert not isinstance(options.weight_budget, str)
     loader = Loader(source, ops, progress)
-    token = 2 * source.args.n_layers * len(loader.shard.kv_heads) * source.args.head_dim
-    cache = (options.kv_cache_tokens or 0) * token * ops.cache_dtype.itemsize
+    page = math.prod(ops.cache_shape(1, len(loader.shard.kv_heads), source.args.head_dim))
+    token = source.args.n_layers * page * ops.cache_dtype.itemsize // ops.page_size
+    cache = (options.kv_cache_tokens or 0) * token
     budget = Budget(options.weight_budget, free_for_weights(ops), ops.ranks, cache)
     if options.mlp_density is None:
         return layers.load(loader, budget)

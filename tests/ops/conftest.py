@@ -16,10 +16,15 @@ NATIVE = [
     *(f"cpu-{isa}" for isa in choice.runnable_isas()),
     pytest.param("qemu-neon", marks=pytest.mark.slow),
 ]
-# Only their products differ from those of the builds above.
+# Only their integer and bfloat16 sums differ from those of the builds above.
 OTHER_PRODUCTS = [
     pytest.param(kind, marks=pytest.mark.slow)
     for kind in ("qemu-neondot", *(f"cpu-{name}" for name in SPELT_OUT))
+]
+# The builds that attend in int16.
+WORDS = [
+    *(f"cpu-{isa}" for isa in choice.runnable_isas() if "vnni" in isa),
+    OTHER_PRODUCTS[2],
 ]
 KINDS = [*NATIVE, "cuda-triton"]
 ATTENTIONS = [

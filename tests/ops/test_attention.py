@@ -4,7 +4,7 @@ import torch
 from fastgen._backends import xformers_attention
 from fastgen._batch import Feed
 from tests.interpreter import DEVICE
-from tests.ops.conftest import ATTENTIONS, KINDS, NATIVE, slow
+from tests.ops.conftest import ATTENTIONS, KINDS, NATIVE, WORDS, slow
 from tests.ops.harness import Layer, assert_close, new_batch, pages_of, reference
 
 LENGTHS = [67, 300, 7, 20]
@@ -71,6 +71,45 @@ def test_an_int8_cache(backend, kind, heads, kv_heads, head_dim, dtype):
         assert_close(found, unrounded, torch.bfloat16)
         if ops.activation_dtype == torch.float32:  # a code at a tie may round the other way
             assert_close(found, expected, torch.float16)
+
+
+@pytest.mark.parametrize("head_dim", [6, 64, 272])
+@pytest.mark.parametrize("size", [0, 1e-12, 1, 1e9])
+@pytest.mark.parametrize("kind", WORDS)
+def test_int16_sums_do_not_overflow(backend, kind, head_dim, size):
+    """The largest sums: keys that equal their query, and even weights on equal values."""
+    layer = Layer(ops := backend(kind, torch.bfloat16), 2, 1, head_dim, [600])
+    assert ops.cache_dtype == torch.int16
+    layer.angles[:, : head_dim // 2], layer.angles[:, head_dim // 2 :] = 1, 0
+    layer.inputs[0][:, :3], layer.inputs[0][:, 3] = 1, size
+    layer.inputs[0][0, 2] = -1  # were a score to wrap round, this key would win
+    layer.inputs[0][0, 3], layer.inputs[0][:, :2] = -size, 40
+    found = layer.step([Feed(0, 0, 600, 1)])[1:]
+    torch.testing.assert_close(found, torch.full_like(found, size), rtol=2e-3, atol=0)
+
+
+@pytest.mark.parametrize("kind", WORDS)
+def test_an_int16_cache_beats_float16_on_keys_with_outliers(backend, kind):
+    def error(cache_dtype):
+        (ops := backend(kind, torch.float16)).cache_dtype = cache_dtype
+        found = []
+        for layer in (Layer(each, 4, 2, 128, [300]) for each in (ops, reference())):
+            layer.inputs[0] /= 3
+            layer.inputs[0][:, 4:6, 63] += 200
+            found.append(layer.step([Feed(0, 0, 300, 1)]))
+        return (found[0] - found[1]).square().mean()
+
+    assert error(torch.int16) <= error(torch.float16)
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+@pytest.mark.parametrize("head", [0, 2, 3], ids=["query", "key", "value"])
+@pytest.mark.parametrize("kind", WORDS)
+def test_a_bad_number_in_int16_shows_and_stays_in_its_sequence(backend, kind, head, bad):
+    clean, spoilt = (Layer(backend(kind, torch.float16), 2, 1, 24, [20, 9]) for _ in "12")
+    spoilt.inputs[0][5, head, 3] = bad
+    wanted, found = (each.step([Feed(0, 0, 20, 1), Feed(1, 0, 9, 1)]) for each in (clean, spoilt))
+    assert not found[5].isfinite().all() and torch.equal(found[20:], wanted[20:])
 
 
 @pytest.mark.parametrize("kind", ATTENTIONS)

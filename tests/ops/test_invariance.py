@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from fastgen import GenArgs
 from fastgen._backends.cpu import matrices
 from fastgen._batch import Feed
-from tests.ops.conftest import NATIVE, OTHER_PRODUCTS
+from tests.ops.conftest import NATIVE, OTHER_PRODUCTS, WORDS
 from tests.ops.harness import Layer, assert_close, matrix, random
 from tests.ops.test_sampling import sample
 
@@ -54,6 +54,7 @@ def test_attention_is_the_same_however_a_prompt_is_chunked(backend, kind, dtype)
 @pytest.mark.parametrize("kind", [kind for kind in NATIVE[1:] if kind != "cpu-portable"])
 def test_builds_with_fused_multiply_add_agree_bit_for_bit(backend, kind, dtype):
     def outputs(ops):
+        ops.cache_dtype = torch.float32 if dtype == torch.float32 else torch.float16
         normed, residual = torch.empty(3, 100), random(3, 100) / 3
         ops.add_norm(normed, residual, random(3, 100, seed=1), random(100), 1e-5)
         return [
@@ -73,6 +74,17 @@ def test_builds_with_fused_multiply_add_agree_bit_for_bit(backend, kind, dtype):
         assert torch.equal(ours, theirs)
 
 
+@pytest.mark.parametrize("kind", WORDS)
+def test_builds_that_attend_in_int16_agree_bit_for_bit(backend, kind):
+    if (best := backend(NATIVE[0], torch.float16)).cache_dtype != torch.int16:
+        pytest.skip("this CPU has no VNNI")
+    found = [
+        Layer(ops, 4, 2, 24, [300]).step([Feed(0, 0, 300, 0)])
+        for ops in (best, backend(kind, torch.float16))
+    ]
+    assert torch.equal(*found)
+
+
 @pytest.mark.parametrize("kind", [NATIVE[0], OTHER_PRODUCTS[1]])
 @pytest.mark.parametrize("rows", [1, 30])
 def test_only_bfloat16_dot_products_round_their_inputs(backend, kind, dtype, rows):
@@ -83,11 +95,11 @@ def test_only_bfloat16_dot_products_round_their_inputs(backend, kind, dtype, row
 
 
 @pytest.mark.parametrize("kind", NATIVE)
-@pytest.mark.parametrize("cache", [torch.float16, torch.int8], ids=str)
+@pytest.mark.parametrize("cache", [None, torch.int8], ids=str)
 def test_decoders_that_share_pages_get_the_bits_of_each_alone(backend, monkeypatch, kind, cache):
     def layer_of(threads, lengths, shared):
         ops = backend(kind, torch.float16, threads)
-        ops.cache_dtype = cache
+        ops.cache_dtype = cache or ops.cache_dtype
         layer = Layer(ops, 6, 2, 24, lengths)
         table = layer.state.page_table
         for slot, pages in enumerate(shared):
@@ -132,7 +144,8 @@ def test_every_finite_float16_widens_exactly(backend, kind):
 
 @pytest.mark.parametrize("kind", NATIVE)
 def test_cached_values_round_to_nearest_and_saturate(backend, kind):
-    layer = Layer(backend(kind, torch.float16), 1, 1, 512, [1])
+    (ops := backend(kind, torch.float16)).cache_dtype = torch.float16
+    layer = Layer(ops, 1, 1, 512, [1])
     values = torch.randn(512, generator=torch.Generator().manual_seed(0)) * torch.logspace(
         -9, 6, 512
     )

@@ -24,14 +24,18 @@ from tests.waiting import until
 ISA = choice.runnable_isas()[0]
 
 
-def barriers_of_a_step(folder, scheme, batch):
-    with build(folder, threads=2, quantize=scheme) as gen:
+def barriers_of_a_step(folder, scheme, batch, prompt):
+    """Of a replayed decode step, or with a longer `prompt`, of the step that reads it."""
+    with build(folder, threads=2, quantize=scheme, max_batch=batch, prefix_cache=False) as gen:
         gen.generate([[1]] * batch, GenArgs(2, ignore_eos=True))
         runner = gen._engine.runner
         count = runner.ops._pool._library.fg_pool_barriers
         count.argtypes, count.restype = [ctypes.c_void_p], ctypes.c_int64
         before = count(runner.ops._pool._handle)
-        runner._graphs[batch].replay()
+        if prompt:
+            gen.score([[1] * prompt] * batch)
+        else:
+            runner._graphs[batch].replay()
         return count(runner.ops._pool._handle) - before
 
 
@@ -46,10 +50,18 @@ def one_and_two_layers(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("scheme", "batch", "most"), [(None, 1, 5), ("int8", 1, 5), ("int8", 16, 7)]
+    ("scheme", "batch", "prompt", "most"),
+    [
+        (None, 1, 0, 5),
+        ("int8", 1, 0, 5),
+        ("int8", 16, 0, 5),
+        (None, 64, 0, 7),
+        ("int4", 64, 0, 7),
+        ("int8", 1, 60, 7),
+    ],
 )
-def test_a_layer_has_few_barriers(one_and_two_layers, scheme, batch, most):
-    one, two = (barriers_of_a_step(folder, scheme, batch) for folder in one_and_two_layers)
+def test_a_layer_has_few_barriers(one_and_two_layers, scheme, batch, prompt, most):
+    one, two = (barriers_of_a_step(folder, scheme, batch, prompt) for folder in one_and_two_layers)
     assert two - one == most
 
 
@@ -132,4 +144,4 @@ def test_an_unproven_build_is_checked_once_and_passed_over_if_wrong(monkeypatch,
         patch.setattr(CpuBackend, "linear", lambda self, out, *_: out.fill_(1))
         assert choice.choose_isa() == "next" and "dense failed (its result is off" in caplog.text
     monkeypatch.setattr(selfcheck, "check", lambda *args: checks.append(args[1]) or check(*args))
-    assert [choice.choose_isa(), choice.choose_isa()] == [ISA, ISA] and len(checks) == 4
+    assert [choice.choose_isa(), choice.choose_isa()] == [ISA, ISA] and len(checks) == 5

@@ -25,7 +25,7 @@ NEEDS = {
     "avx2": _AVX2,
     "neondot": {"dot"},
 }
-# Their own instructions have run only in emulation, and old compilers lack them.
+# Few machines can test their own instructions, and old compilers lack them.
 UNPROVEN = ("avx512bf16", "avxvnni", "neondot")
 
 
@@ -49,7 +49,7 @@ def choose_isa() -> str:
 
 @functools.cache
 def _works(isa: str) -> bool:
-    """Compares the build's products with plain torch, once. A pass leaves a file in the cache."""
+    """Compares the build's sums with plain torch, once. A pass leaves a file in the cache."""
     passed = _host.cache_folder() / f"{compiler.library_name(isa)}.passed"
     try:
         library.load(isa)
@@ -58,7 +58,7 @@ def _works(isa: str) -> bool:
         return False
     if os.path.exists(passed):
         return True
-    for name in ("dense", "rotated", "int8", "int4"):
+    for name in ("dense", "rotated", "int8", "int4", "attention"):
         with closing(CpuBackend(torch.bfloat16, Ranks(), library.Pool(isa, 1))) as ops:
             if failure := selfcheck.check(ops, name, selfcheck.Shape(deterministic=True)):
                 log.warning("passing over the %s kernels: %s failed (%s)", isa, name, failure)

@@ -232,10 +232,9 @@ class Backend(ABC):
         """Records `step`. It may also be run, which does no harm: a step is idempotent."""
         raise NotImplementedError(f"the {self.name} back end has no graphs")
 
-    @contextmanager
-    def queued(self) -> Iterator[None]:
-        """Surrounds an eager step, whose ops may wait until its end, to be fused with the next."""
-        yield
+    def run_eagerly(self, step: Callable[[], None]) -> None:
+        """Within the step an op may wait for the next one, to be fused with it."""
+        step()
 
     def reject_graphs(self, cause: str) -> None:
         """A whole step failed as a graph. Steps run eagerly from now on, in later runs too."""

@@ -5,6 +5,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,8 @@ BETWEEN = "(outside kernels)"
 class _Call:
     start: int
     ops: NDArray[np.int64]  # each launch's function
-    clock: NDArray[np.int64]  # before each launch, and after the last
+    own: NDArray[np.intp]  # the launches that are not fused
+    clock: NDArray[np.int64]  # before each of those, and after the last
 
 
 class Timeline:
@@ -48,12 +50,13 @@ class Timeline:
         """Wraps the native call. It stays one call, with a reading of the clock between ops."""
 
         def timed(handle: int, encoded: bytes, count: int) -> int:
-            clock = np.zeros(count + 1, np.int64)
-            woven = np.empty((2 * count + 1, LAUNCH_BYTES // 8), np.int64)
-            woven[1::2] = np.frombuffer(encoded, np.int64).reshape(count, woven.shape[1])
-            woven[::2] = self._read_clock
-            woven[::2, 1] = clock.ctypes.data + 8 * np.arange(count + 1)
-            self._calls.append(_Call(self._now(), woven[1::2, 0].copy(), clock))
+            launches = np.frombuffer(encoded, np.int64).reshape(count, LAUNCH_BYTES // 8)
+            (own,) = np.nonzero(launches[:, -1] == 0)  # the rest are fused into the one before
+            clock = np.zeros(len(own) + 1, np.int64)
+            readings = np.tile(self._read_clock, (len(clock), 1))
+            readings[:, 1] = clock.ctypes.data + 8 * np.arange(len(clock))
+            woven = np.insert(launches, [*own, count], readings, axis=0)
+            self._calls.append(_Call(self._now(), launches[:, 0].copy(), own, clock))
             return run(handle, woven.tobytes(), len(woven))
 
         return timed
@@ -91,7 +94,8 @@ class Timeline:
         names = {address: name for name, (address, _) in self._pool._layouts.items()}
         for call in calls:
             starts = call.clock[:-1] - call.clock[0] + call.start  # the two clocks' zeros differ
-            ops = (names[address] for address in call.ops.tolist())
+            each = [names[address] for address in call.ops.tolist()]
+            ops = ("+".join(each[a:b]) for a, b in pairwise([*call.own.tolist(), len(each)]))
             yield from zip(ops, starts.tolist(), np.diff(call.clock).tolist(), strict=True)
 
     def _now(self) -> int:

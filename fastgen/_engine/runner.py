@@ -133,8 +133,8 @@ class Runner:
         """Returns the start and the end of a capture, if it took one."""
         capture = None
         if not replaying:
-            with self.ops.queued():
-                self.model._forward(Batch.over(self._batch, self.state, feeds), self.cache)
+            batch = Batch.over(self._batch, self.state, feeds)
+            self.ops.run_eagerly(partial(self.model._forward, batch, self.cache))
             return None
         if len(feeds) not in self._graphs:
             start, batch = self.ops.mark(), Batch.over(self._batch, self.state, feeds)

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from fastgen import _choose, _host
+from fastgen._backends.cpu import choice, matrices
 from fastgen._checkpoint import Checkpoint, open_checkpoint
 from fastgen._host import show
 from fastgen._jobs.encoder import Encoder
@@ -108,15 +109,19 @@ def _shared(window: list[tuple[str, list[int]]]) -> int:
 def _cache(job: Job, checkpoint: Checkpoint, ranks: int) -> tuple[int, int, list[str]]:
     """A token's bytes, the tokens that the memory left by the weights would hold, and warnings."""
     engine, model, dtype = job.engine, checkpoint.args, job.engine.get("dtype", "auto")
-    width = (checkpoint.dtype if dtype == "auto" else getattr(torch, dtype)).itemsize
+    width = (dtype := checkpoint.dtype if dtype == "auto" else getattr(torch, dtype)).itemsize
     schemes = quantized(checkpoint, engine.get("quantize")).schemes
     sizes = {
         name: int(math.prod(shape) * (BITS[schemes[name]] / 8 if name in schemes else width))
         for name, shape in tensor_shapes(model).items()
     }
-    head = model.head_dim + 4 if engine.get("kv_dtype") == "int8" else model.head_dim * width
+    backend, int8 = engine.get("backend", "auto"), engine.get("kv_dtype") == "int8"
+    device = _choose.pick_device(engine.get("device"), backend)
+    head = model.head_dim + 4 if int8 else model.head_dim * width
+    if device.type == "cpu" and backend in ("auto", "cpu"):
+        cached = torch.int8 if int8 else matrices.cache_dtype(dtype, choice.wanted_isas()[0])
+        head = matrices.cached_bytes(model.head_dim, cached)
     token_bytes = 2 * model.n_layers * model.n_kv_heads * head
-    device = _choose.pick_device(engine.get("device"), engine.get("backend", "auto"))
     free = (
         _host.free_memory() if device.type == "cpu" else torch.cuda.mem_get_info(device)[0] * ranks
     )

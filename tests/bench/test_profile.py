@@ -30,6 +30,15 @@ def test_a_profile_sees_every_op_and_changes_nothing(folder, tmp_path, backend):
     assert "attention" in (tmp_path / "ops.txt").read_text()
 
 
+def test_fused_ops_run_and_are_timed_as_one(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr("fastgen._backends.cpu.ops.SMALL", 0)
+    with FastGen.build(folder, ARGS, "cpu", backend="cpu", prefix_cache=False) as gen:
+        with profiled(gen._engine, tmp_path):
+            found = gen.generate(["hello"])
+        assert gen.generate(["hello"]) == found
+    assert Counter(span["name"] for span in spans(tmp_path))["linear+rope_cache"] == 4 * 2
+
+
 def test_native_ops_nest_in_their_steps_and_the_table_sums_them(command, tmp_path):
     done = command(
         "-p=hi", "--max-tokens=3", "--ignore-eos", "--profile", tmp_path, name="generate"

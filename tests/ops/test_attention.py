@@ -102,14 +102,18 @@ def test_an_int16_cache_beats_float16_on_keys_with_outliers(backend, kind):
     assert error(torch.int16) <= error(torch.float16)
 
 
-@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
-@pytest.mark.parametrize("head", [0, 2, 3], ids=["query", "key", "value"])
-@pytest.mark.parametrize("kind", WORDS)
-def test_a_bad_number_in_int16_shows_and_stays_in_its_sequence(backend, kind, head, bad):
-    clean, spoilt = (Layer(backend(kind, torch.float16), 2, 1, 24, [20, 9]) for _ in "12")
-    spoilt.inputs[0][5, head, 3] = bad
-    wanted, found = (each.step([Feed(0, 0, 20, 1), Feed(1, 0, 9, 1)]) for each in (clean, spoilt))
-    assert not found[5].isfinite().all() and torch.equal(found[20:], wanted[20:])
+@pytest.mark.parametrize("cache", [None, torch.float32, torch.int8], ids=str)
+@pytest.mark.parametrize("kind", NATIVE)
+def test_a_nan_shows_and_spares_earlier_tokens_and_other_sequences(backend, kind, cache):
+    ops, feeds = backend(kind, torch.float16), [Feed(0, 0, 20, 1), Feed(1, 0, 9, 1)]
+    ops.cache_dtype = cache or ops.cache_dtype
+    wanted = Layer(ops, 2, 1, 24, [20, 9]).step(feeds)
+    for head in (0, 2, 3):  # a query, the key and the value
+        layer = Layer(ops, 2, 1, 24, [20, 9])
+        layer.inputs[0][5, head, 19] = torch.nan
+        found = layer.step(feeds)
+        assert found[5].isnan().any()
+        assert torch.equal(found[:5], wanted[:5]) and torch.equal(found[20:], wanted[20:])
 
 
 @pytest.mark.parametrize("kind", ATTENTIONS)

@@ -61,12 +61,11 @@ def test_a_fused_layer_gives_the_bits_of_its_ops_one_by_one(backend, monkeypatch
         feeds = [Feed(slot, start, start + n, 1) for slot, (start, n) in enumerate(spans)]
         run, wanted = decoder_layer(apart, scheme, feeds, *sizes)
         run()
-        run, queued = decoder_layer(together, scheme, feeds, *sizes)
-        with together.queued():
-            run()
+        run, eager = decoder_layer(together, scheme, feeds, *sizes)
+        together.run_eagerly(run)
         run, replayed = decoder_layer(together, scheme, feeds, *sizes)
         (graph := together.capture(run)).replay()
         assert sum(bool(launch.fused) for launch in graph._recorded) >= 3
-        assert all(map(torch.equal, queued + replayed, wanted * 2))
+        assert all(map(torch.equal, eager + replayed, wanted * 2))
 
     same()

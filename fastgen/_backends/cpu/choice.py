@@ -38,13 +38,17 @@ def runnable_isas() -> list[str]:
     return [isa for isa in compiler.machine_isas() if NEEDS.get(isa, set()) <= has]
 
 
-def choose_isa() -> str:
+def wanted_isas() -> list[str]:
+    """The build that the user names, or else all that can run."""
     isas = runnable_isas()
-    if not (isa := os.environ.get("FASTGEN_CPU_KERNELS")):
-        return next(isa for isa in isas if isa not in UNPROVEN or _works(isa))
-    if isa not in isas:
+    if (isa := os.environ.get("FASTGEN_CPU_KERNELS")) and isa not in isas:
         raise ConfigError(f"FASTGEN_CPU_KERNELS is {isa!r}: this CPU runs {', '.join(isas)}")
-    return isa
+    return [isa] if isa else isas
+
+
+def choose_isa() -> str:
+    *better, last = wanted_isas()
+    return next((isa for isa in better if isa not in UNPROVEN or _works(isa)), last)
 
 
 @functools.cache

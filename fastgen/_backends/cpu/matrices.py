@@ -32,6 +32,11 @@ def cache_dtype(dtype: torch.dtype, isa: str) -> torch.dtype:
     return torch.int16 if "-DHAS_DOT" in BUILDS[isa][1].get("attention", ()) else torch.float16
 
 
+def cached_bytes(head_dim: int, dtype: torch.dtype) -> int:
+    """Of one key or value. Integers have a float32 scale."""
+    return round_up(head_dim, LANES) * dtype.itemsize + 4 * (not dtype.is_floating_point)
+
+
 def scheme_of(weights: Packed, isa: str) -> int:
     """The number that quantized.cpp knows it by."""
     return INT8_BY_BYTES if weights.rotated and has(isa, "DOT") else SCHEMES[weights.scheme]

@@ -2,8 +2,7 @@
 
 import math
 import mmap
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -123,8 +122,8 @@ class CpuBackend(Backend):
         return matrices.low_rank_panels(weights)
 
     def cache_shape(self, pages: int, kv_heads: int, head_dim: int) -> tuple[int, ...]:
-        scale = 0 if self.cache_dtype.is_floating_point else 4 // self.cache_dtype.itemsize
-        return pages, kv_heads, 2, LANES * (round_up(head_dim, LANES) + scale)
+        width = matrices.cached_bytes(head_dim, self.cache_dtype) // self.cache_dtype.itemsize
+        return pages, kv_heads, 2, LANES * width
 
     def copy_pages(self, cache: Tensor, pairs: list[tuple[int, int]]) -> None:
         pages = cache.numpy()  # torch would wake its own threads, to spin beside the pool's
@@ -140,11 +139,10 @@ class CpuBackend(Backend):
         finally:
             self._recording, self._capturing = None, False
 
-    @contextmanager
-    def queued(self) -> Iterator[None]:
-        self._recording = []
+    def run_eagerly(self, step: Callable[[], None]) -> None:
         try:
-            yield
+            self._recording = []
+            step()
             self._drain()
         finally:
             self._recording = None

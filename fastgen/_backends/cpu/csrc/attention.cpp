@@ -130,7 +130,13 @@ void attend(const Attention& a, const Worker& worker, const Plan& plan, const Ta
     }
   }
   if (task.part == IN_TURN) {
-    for (int m = 0; m < ROWS; m++) finish(m, all + m * size);
+    // A later token's NaN survives a weight of 0. It would spoil a prefix that others may reuse.
+    const bool spoilt = lengths[0] < lengths[ROWS - 1] &&
+                        std::isnan(sum(padded, [&](i64 i) { return load(all + i) * 0; }));
+    for (int m = 0; m < ROWS; m++) {
+      if (!spoilt) finish(m, all + m * size);
+      else attend<T, 1>(a, worker, plan, {task.sequence, task.first_row + m, 1, IN_TURN}, kv_head);
+    }
     return;
   }
   // Whoever stores a row's last part merges them all, so no other thread need wait.

@@ -248,6 +248,7 @@ INLINE void store(Half* p, Vec x) {
   Bits bits = (Bits)x, magnitude = bits & 0x7fffffff;
   Bits normal = (magnitude - (112u << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
   Bits tiny = (Bits)((Vec)magnitude + 0.5f) - 0x3f000000;
+  normal = x == x ? normal : Bits{} + 0x7e00;
   Bits half = (magnitude < (113u << 23) ? tiny : normal) | (bits >> 16 & 0x8000);
   write(p, __builtin_convertvector(half, Shorts));
 #endif

@@ -233,7 +233,7 @@ class Backend(ABC):
         raise NotImplementedError(f"the {self.name} back end has no graphs")
 
     def run_eagerly(self, step: Callable[[], None]) -> None:
-        """Within the step an op may wait for the next one, to be fused with it."""
+        """Within the step an op may wait for later ones, to be fused or launched with them."""
         step()
 
     def reject_graphs(self, cause: str) -> None:

@@ -54,7 +54,8 @@ def one_and_two_layers(tmp_path_factory):
     [
         (None, 1, 0, 5),
         ("int8", 1, 0, 5),
-        ("int8", 16, 0, 5),
+        ("int8", 4, 0, 5),
+        ("int8", 16, 0, 7),
         (None, 64, 0, 7),
         ("int4", 64, 0, 7),
         ("int8", 1, 60, 7),
@@ -68,22 +69,31 @@ def test_a_layer_has_few_barriers(one_and_two_layers, scheme, batch, prompt, mos
 @pytest.mark.parametrize("scheme", [None, "int4"])
 def test_llama_3_8b_at_batch_1_has_a_task_for_each_of_64_threads(scheme):
     args, ops = SHAPES["llama-3-8b"], CpuBackend(torch.bfloat16, Ranks(), pool := Pool(ISA, 1))
-    ops._recording, ops._capturing = (launches := []), True
+    ops._recording = launches = []
     heads, dim = args.n_heads + 2 * args.n_kv_heads, args.head_dim
-    shapes = [(heads * dim, args.dim), (args.dim, args.dim), (args.dim, args.ffn_dim)]
-    for rows, cols, gated in [
-        *((*shape, False) for shape in shapes),
-        (2 * args.ffn_dim, args.dim, True),
-    ]:
-        like = scheme and quantize(torch.zeros(1, cols), scheme)
-        matrix = ops.new_matrix(rows, cols, gated, like)  # its pages are never touched
-        ops.linear(torch.empty(1, rows >> gated), torch.empty(1, cols), matrix)
-    attend = ops.attention(new_batch(new_state(ops, 1, 8192), [Feed(0, 3999, 4000, 1)]))
+
+    def linear(x, rows, gated=False):
+        like = scheme and quantize(torch.zeros_like(x), scheme)
+        matrix = ops.new_matrix(rows, x.shape[1], gated, like)  # its pages are never touched
+        ops.linear(out := torch.empty(1, rows >> gated), x, matrix)
+        return out
+
+    batch = new_batch(new_state(ops, 1, 8192), [Feed(0, 3999, 4000, 1)])
     cache = ops.zeros(ops.cache_shape(1, args.n_kv_heads, dim), ops.cache_dtype)
-    attend(torch.empty(1, args.n_heads, dim), torch.empty(1, heads, dim), cache)
+    qkv = linear(x := torch.empty(1, args.dim), heads * dim).view(1, heads, dim)
+    ops.rope_cache(qkv, cache, args.n_kv_heads, torch.empty(0), batch)
+    ops.attention(batch)(x.view(1, args.n_heads, dim), qkv, cache)
+    linear(x, args.dim)
+    linear(linear(x, 2 * args.ffn_dim, gated=True), args.dim)
+
     count = pool._library.fg_tasks
-    count.argtypes, count.restype = [ctypes.c_char_p, ctypes.c_int64], ctypes.c_int64
-    tasks = [count(pool.encode([launch]), 64) for launch in launches if not launch.alone]
+    count.argtypes = [ctypes.c_char_p, ctypes.c_char_p, ctypes.c_int64]
+    count.restype = ctypes.c_int64
+    tasks = [
+        count(pool.encode([launch]), pool.encode([after]) if after.fused else None, 64)
+        for launch, after in zip(launches, launches[1:] + launches[:1], strict=True)
+        if not (launch.alone or launch.fused)
+    ]
     assert len(tasks) == 5 and min(tasks) >= 64, tasks
 
 

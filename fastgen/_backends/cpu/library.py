@@ -21,7 +21,7 @@ from fastgen.errors import ConfigError, RankError
 
 log = logging.getLogger("fastgen")
 LAUNCH_BYTES = 24 * 8
-SMALL = 1 << 14  # floats, over which one thread is about as quick as a barrier is among many
+SMALL = 1 << 12  # floats, over which one thread is about as quick as a barrier is among many
 LOST_RANK, BAD_READ, LATE_RANK = 2, 3, 4  # `Failure` in team.h
 _unsaved: dict[str, ctypes.CDLL] = {}  # builds that no cache could take
 

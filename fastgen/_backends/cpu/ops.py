@@ -21,6 +21,9 @@ from fastgen._quantized.packed import GROUP, Packed
 from fastgen._ranks import Ranks
 
 ARENA_BYTES = 256 << 20
+# Python is slow in caches that a product has just swept, so an eager step runs many ops at once,
+# but no more than these multiply-adds: Ctrl-C waits for them.
+QUEUED_WORK = 1 << 35
 PART_KEYS = 256  # as in attention.cpp
 PARTS_FLOATS = 1 << 22  # a sequence whose parts find no room takes them in turn
 
@@ -42,7 +45,7 @@ class CpuBackend(Backend):
         self.cache_dtype = matrices.cache_dtype(dtype, pool.isa)
         self._pool, self._exchange = pool, exchange
         self._recording: list[Launch | HostCall] | None = None
-        self._capturing = False
+        self._patience = math.inf  # the multiply-adds that may still wait in an eager step
         self._arena: mmap.mmap | None = None
         self._arena_used = 0
         # A product reads its inputs from one while its epilogue writes the next one's to the other.
@@ -131,17 +134,17 @@ class CpuBackend(Backend):
             pages[:, target] = pages[:, source]
 
     def capture(self, step: Callable[[], None]) -> Graph:
-        self._recording, self._capturing = [], True
+        self._recording, self._patience = [], math.inf
         try:
             with OnlyViews():
                 step()
             return LaunchGraph(self._pool, self._recording)
         finally:
-            self._recording, self._capturing = None, False
+            self._recording = None
 
     def run_eagerly(self, step: Callable[[], None]) -> None:
         try:
-            self._recording = []
+            self._recording, self._patience = [], QUEUED_WORK
             step()
             self._drain()
         finally:
@@ -181,6 +184,7 @@ class CpuBackend(Backend):
     def linear(self, out: Tensor, x: Tensor, weight: Matrix, addend: Tensor | None = None) -> None:
         rows, inputs = x.shape
         product = (out, _or_null(addend), rows, out.shape[1], out.stride(0), weight.gated)
+        work = rows * weight.rows * inputs
         self._staged, self._spare = self._spare, self._staged
         if isinstance(data := weight.data, Packed):
             scheme, groups = matrices.scheme_of(data, self._pool.isa), matrices.groups_of(data)
@@ -189,14 +193,14 @@ class CpuBackend(Backend):
             columns = GROUP[data.scheme] if data.order is None else inputs
             self._follow(x, columns, "round_inputs", self._staged, x, order, *sizes)
             tensors = (self._staged, data.codes, data.scales, zeros)
-            self._launch("quantized_linear", *product, *tensors, scheme, groups)
+            self._multiply(work, "quantized_linear", *product, *tensors, scheme, groups)
             return
         rounds = self.dtype == torch.bfloat16 and matrices.has(self._pool.isa, "BF16")
         if rows > 1 or inputs % LANES or rounds:  # one whole row is staged as it stands
             shape = (DTYPES[self.dtype], rows, inputs)
             self._follow(x, LANES, "stage", self._staged, x, *shape)
             x = self._staged
-        self._launch("linear", *product, x, data, DTYPES[self.dtype], inputs)
+        self._multiply(work, "linear", *product, x, data, DTYPES[self.dtype], inputs)
 
     def low_rank(
         self, out: Tensor, x: Tensor, weights: LowRank, state: State, slots: Tensor
@@ -287,16 +291,20 @@ class CpuBackend(Backend):
         """An op over few `floats` runs within the barrier of the one before it."""
         self._submit(Launch(name, args, floats <= SMALL))
 
+    def _multiply(self, work: int, name: str, *args: Tensor | int | float) -> None:
+        if self._recording and work > self._patience:
+            self._drain()
+        self._patience -= work
+        self._launch(name, *args)
+
     def _follow(self, x: Tensor, columns: int, name: str, *args: Tensor | int | float) -> None:
         """An op on each run of `columns` of `x`, which the op that writes `x` may take over."""
-        alone = x.numel() <= SMALL
+        alone = x.numel() <= SMALL or len(x) == 1  # whole runs of one row would be too few tasks
         fused = not alone and self._recording and can_fuse(self._recording[-1], x, columns)
         self._submit(Launch(name, args, alone, columns if fused else 0))
 
     def _submit(self, entry: Launch | HostCall) -> None:
         if self._recording is not None:
-            if not self._capturing and (callable(entry) or not (entry.alone or entry.fused)):
-                self._drain()
             self._recording.append(entry)
         elif callable(entry):
             entry()
@@ -306,7 +314,7 @@ class CpuBackend(Backend):
     def _drain(self) -> None:
         queued, self._recording = self._recording, None  # a host call may launch ops of its own
         LaunchGraph(self._pool, queued or []).replay()
-        self._recording = []
+        self._recording, self._patience = [], QUEUED_WORK
 
     def _collective(self, last_op: str, out: Tensor, x: Tensor, over_gloo: HostCall) -> None:
         if self.ranks.size == 1:

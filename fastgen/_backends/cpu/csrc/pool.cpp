@@ -191,8 +191,8 @@ EXPORT Failure fg_pool_run(void* pool, const Launch* launches, i64 count) {
 // For tests: the barriers so far, and the pieces that a launch would have for so many threads.
 EXPORT i64 fg_pool_barriers(void* pool) { return static_cast<Pool*>(pool)->barriers(); }
 
-EXPORT i64 fg_tasks(const Launch* launch, i64 threads) {
+EXPORT i64 fg_tasks(const Launch* launch, const Launch* epilogue, i64 threads) {
   i64 tasks = 0;
-  launch->op(launch->args, {0, (int)threads, nullptr, nullptr, nullptr, &tasks});
+  launch->op(launch->args, {0, (int)threads, nullptr, epilogue, nullptr, &tasks});
   return tasks;
 }

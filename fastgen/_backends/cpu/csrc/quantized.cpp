@@ -165,26 +165,35 @@ template <class Scheme, int REGS>
 INLINE void add_group(float* sums, const u8* codes, i64 apart, i64 ahead,
                       const Factors<REGS>& factors, const Inputs<Scheme>* x, i64 rows) {
   constexpr int SPLIT = Scheme::SPLIT, TILE_ROWS = ::TILE_ROWS<REGS>;
-  auto unpack = [&](Words* weights, i64 step, int n) {
-    const u8* panel = codes + n / PARTS * apart;
-    const i64 i = step * PARTS + n % PARTS;
-    // A line at a time: a burst would stall on the memory, which then idles during the products.
-    constexpr i64 LOAD = Scheme::BYTES * SPLIT / STEPS<Scheme> / PARTS;
-    if (i % (64 / LOAD) == 0) __builtin_prefetch(panel + ahead + i * LOAD, 0, 2);
-    Scheme::unpack(weights, panel, i);
-  };
+  auto panel = [&](int n) { return codes + n / PARTS * apart; };
   if (rows <= TILE_ROWS) {
+    auto unpack = [&](Words* weights, i64 step, int n) {
+      const i64 i = step * PARTS + n % PARTS;
+      constexpr i64 LOAD = Scheme::BYTES * SPLIT / STEPS<Scheme> / PARTS;
+      if (i % (64 / LOAD) == 0) __builtin_prefetch(panel(n) + ahead + i * LOAD, 0, 2);
+      Scheme::unpack(weights, panel(n), i);
+    };
     return with_constant<TILE_ROWS>(
         rows, [&](auto ROWS) { add_tile<Scheme, ROWS, SPLIT>(sums, unpack, factors, x); });
   }
+  // Each tile asks for its share: a burst would stall on the memory, which would then idle.
+  i64 asked = 0;
+  auto prefetch = [&](i64 done) {
+    for (; asked * rows < done * Scheme::BYTES && asked < Scheme::BYTES; asked += 64) {
+      UNROLL for (int n = 0; n < REGS; n += PARTS)
+          __builtin_prefetch(panel(n) + ahead + asked, 0, 2);
+    }
+  };
   Words unpacked[STEPS<Scheme>][REGS];
   auto keep = [&](Words* weights, i64 step, int n) {
-    unpack(weights, step, n);
+    Scheme::unpack(weights, panel(n), step * PARTS + n % PARTS);
     UNROLL for (int j = 0; j < SPLIT; j++) unpacked[step * SPLIT + j][n] = weights[j];
   };
+  prefetch(TILE_ROWS);
   add_tile<Scheme, TILE_ROWS, SPLIT>(sums, keep, factors, x);
   auto stored = [&](Words* weights, i64 step, int n) { weights[0] = unpacked[step][n]; };
   for (i64 m = TILE_ROWS; m < rows; m += TILE_ROWS) {
+    prefetch(m + TILE_ROWS);
     asm volatile("" : : "r"(unpacked) : "memory");  // the registers are for the sums
     with_constant<TILE_ROWS>(std::min<i64>(rows - m, TILE_ROWS), [&](auto ROWS) {
       add_tile<Scheme, ROWS, 1>(sums + m * COLUMNS, stored, factors, x + m);

@@ -20,6 +20,9 @@ def use_triton():
     import triton.language as tl
     from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
+    from fastgen._backends.cuda.interpreter import order_dots
+
+    order_dots()  # now, or it would later replace the dot below
     dot, cast = InterpreterBuilder.create_dot, InterpreterBuilder.cast_impl
 
     def widened(x):

@@ -96,7 +96,7 @@ def test_a_row_of_a_product_is_the_same_in_any_batch(scheme):
 
 @pytest.mark.parametrize(
     ("dtype", "int8"),
-    [(torch.float16, False), slow(torch.float32, False), slow(torch.bfloat16, True)],
+    [(torch.float32, False), slow(torch.float16, False), slow(torch.bfloat16, True)],
 )
 def test_attention_is_the_same_however_a_prompt_is_chunked(dtype, int8):
     def run(processors, edges):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fastgen._backends.base import Attend, Graph, LowRank, Matrix, Zeros, attend_apart
-from fastgen._backends.cuda import low_rank, matmul, quantized, rowwise, sampling
+from fastgen._backends.cuda import interpreter, low_rank, matmul, quantized, rowwise, sampling
 from fastgen._backends.cuda.attention import PagedAttention
 from fastgen._backends.cuda.card import Card, Workspace
 from fastgen._backends.cuda.graphs import Graphs
@@ -58,6 +58,8 @@ class CudaBackend(ReferenceBackend):
         capturable = attention != "torch" and not failed & {"sample", "graph"}
         self.can_capture = capturable and device.type == "cuda"
         self.compiles, self.deterministic = device.type == "cuda", deterministic
+        if deterministic and device.type == "cpu":
+            interpreter.order_dots()
         self.offloads_to_host, self.processors = True, self.card.processors
         self._workspace = Workspace(device)
         self._graphs: Graphs | None = None

@@ -34,8 +34,8 @@ def test_fused_ops_run_and_are_timed_as_one(folder, tmp_path, monkeypatch):
     monkeypatch.setattr("fastgen._backends.cpu.ops.SMALL", 0)
     with FastGen.build(folder, ARGS, "cpu", backend="cpu", prefix_cache=False) as gen:
         with profiled(gen._engine, tmp_path):
-            found = gen.generate(["hello"])
-        assert gen.generate(["hello"]) == found
+            found = gen.generate(prompts := ["hello", "there"])  # a lone row is never fused
+        assert gen.generate(prompts) == found
     assert Counter(span["name"] for span in spans(tmp_path))["linear+rope_cache"] == 4 * 2
 
 

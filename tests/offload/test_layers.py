@@ -105,9 +105,12 @@ def test_the_next_layer_loads_while_this_one_computes(folder, monkeypatch):
         ops, met = gen._engine.runner.ops, []
         rope = ops.rope_cache
 
-        def computing(*args):
+        def meet():
             if len(met) < LAYERS - 1:
                 met.append(meeting.wait())
+
+        def computing(*args):
+            ops.on_host(meet)  # when the op runs, which is later than when it is queued
             rope(*args)
 
         ops.rope_cache = computing

@@ -65,7 +65,8 @@ def test_a_fused_layer_gives_the_bits_of_its_ops_one_by_one(backend, monkeypatch
         together.run_eagerly(run)
         run, replayed = decoder_layer(together, scheme, feeds, *sizes)
         (graph := together.capture(run)).replay()
-        assert sum(bool(launch.fused) for launch in graph._recorded) >= 3
+        fused = sum(bool(launch.fused) for launch in graph._recorded)
+        assert fused >= 3 if sum(n for _, n in spans) > 1 else fused == 0
         assert all(map(torch.equal, eager + replayed, wanted * 2))
 
     same()

@@ -70,6 +70,8 @@ def multiply(
     apart = parts > 1 and tokens <= few_tokens(card, x.dtype)
     in_turn = parts > 1 and not apart
     tiles = tiles_for(card, x.dtype, scheme, tokens, in_turn)
+    if addend is not None and tiles.rows > 128:  # loading it would spill the largest tile's sums
+        tiles = tiles_for(card, x.dtype, scheme, tokens, True)
     target = workspace.take((parts * tokens, rows), torch.float32) if apart else out
     blocks = triton.cdiv(rows, tiles.rows)
     _multiply[triton.cdiv(tokens, tiles.tokens), blocks, parts if apart else 1](

@@ -61,6 +61,8 @@ def hollow_model(
             like = (
                 quantize(torch.zeros(1, cols), scheme, rotated=scheme == "int8") if scheme else None
             )
+        if scheme:  # made again, as fake tensors where the others are fake
+            like = like.with_tensors([torch.zeros(t.shape, dtype=t.dtype) for t in like.tensors])
         if ordered:
             like = replace(like, order=ops.zeros((like.width,), torch.int32))
         return ops.new_matrix(rows, cols, gated, like)

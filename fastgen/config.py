@@ -140,6 +140,9 @@ class GenArgs:
     separate_reasoning: bool = setting(
         False, bool, "return <think> text apart, and start any constraint after it"
     )
+    token_healing: bool = setting(
+        False, bool, "let the model write the prompt's end again, which may be part of a token"
+    )
 
     # Another name for `gen_length`. As a field, `dataclasses.replace` would pass it on, stale.
     if TYPE_CHECKING:

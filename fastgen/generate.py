@@ -25,7 +25,7 @@ from fastgen._checkpoint.model_args import ModelArgs
 from fastgen._engine import building, feeding
 from fastgen._engine.background import Background
 from fastgen._engine.core import Core
-from fastgen._engine.messages import Ask, Submit, Update, completions
+from fastgen._engine.messages import Ask, Submit, Update, completions, raise_failure
 from fastgen._engine.session import Session
 from fastgen._text.messages import OPTIONS, read_options
 from fastgen._text.prompts import Prompt
@@ -132,6 +132,7 @@ class FastGen:
         """Ids in and ids out, with `gen_args`. An answer ends on its EOS, if it met one."""
         replay = None if checks.flag("use_cuda_graphs", use_cuda_graphs) else False
         stats, results = self._run(partial(self._asks, prompts, self._raw, None), replay)
+        raise_failure(results)
         return stats, [result.piece.token_ids for result in results]
 
     def generate(
@@ -273,6 +274,7 @@ class FastGen:
             return Ask.scoring(ids + more, len(ids), adapter)
 
         _, results = self._run(lambda: checks.each_prompt(ask, texts, endings), progress=progress)
+        raise_failure(results)
         return [result.scores.logprobs or [] for result in results if result.scores]
 
     def close(self) -> None:

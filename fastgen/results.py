@@ -5,6 +5,8 @@ from typing import Literal
 
 __all__ = ["Completion", "Piece", "ToolCall"]
 
+FinishReason = Literal["stop", "length", "error"]
+
 
 @dataclass(frozen=True)
 class ToolCall:
@@ -28,7 +30,8 @@ class Completion:
     Attributes:
         text: The new text, without the end token or the stop string.
         token_ids: Every new token, with the one that ended it.
-        finish_reason: `stop` for an end token or a stop string, else `length`.
+        finish_reason: `stop` for an end token or a stop string, `length` for a limit on tokens,
+            and `error` if this sample failed. Its text is then only what came before the failure.
         logprobs: Each token's log-probability under the model itself, before any penalty, bias or
             temperature. None unless asked for.
         top_logprobs: For each token, the likeliest ids and their log-probabilities, best first.
@@ -36,18 +39,24 @@ class Completion:
         cached_tokens: How many of those were reused, not computed.
         reasoning_content: The `<think>` text, if there is any and `separate_reasoning` is set.
         tool_calls: The calls that were written to their end, if any. They are not in `text`.
+        error: The cause and the remedy in one line, if `finish_reason` is `error`.
+        choice_probs: With `choices`, each label's share of their probability. They sum to 1.
+        choice_mass: With `choices`, the probability that the model gave all labels together.
         prompt_token_ids: The prompt as the model read it, with any BOS and chat format.
     """
 
     text: str
     token_ids: list[int]
-    finish_reason: Literal["stop", "length"]
+    finish_reason: FinishReason
     logprobs: list[float] | None
     top_logprobs: list[dict[int, float]] | None
     prompt_tokens: int
     cached_tokens: int
     reasoning_content: str | None = None
     tool_calls: list[ToolCall] | None = None
+    error: str | None = None
+    choice_probs: dict[str, float] | None = None
+    choice_mass: float | None = None
     prompt_token_ids: list[int] = field(default_factory=list, repr=False, compare=False)
 
 
@@ -55,14 +64,17 @@ class Completion:
 class Piece:
     """The next part of a stream. `text` is empty while a character or a stop string is unsettled.
 
-    `finish_reason` and `tool_calls` are set on the last piece alone. The other fields are as in
-    `Completion`.
+    `finish_reason`, `tool_calls`, `error`, `choice_probs` and `choice_mass` are set on the last
+    piece alone. The other fields are as in `Completion`.
     """
 
     text: str
     token_ids: list[int]
-    finish_reason: Literal["stop", "length"] | None
+    finish_reason: FinishReason | None
     logprobs: list[float] | None
     top_logprobs: list[dict[int, float]] | None
     reasoning_content: str | None = None
     tool_calls: list[ToolCall] | None = None
+    error: str | None = None
+    choice_probs: dict[str, float] | None = None
+    choice_mass: float | None = None

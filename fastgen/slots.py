@@ -34,15 +34,20 @@ class DecodeState:
 
 @dataclass(frozen=True, eq=False)
 class ResultTokens:
-    """`tokens` and `valid` are [slots, 1]. `lengths` [slots] counts each slot's new tokens."""
+    """`tokens` and `valid` are [slots, 1]. `lengths` [slots] counts each slot's new tokens.
+
+    `errors` has, for each slot, None or the reason why its sequence failed.
+    """
 
     tokens: NDArray[np.int64]
     valid: NDArray[np.bool_]
     lengths: NDArray[np.int64]
+    errors: tuple[str | None, ...] = ()
 
     def get_result_at_slot(self, slot: int) -> "ResultTokens":
-        row = [checks.integer("slot", slot, 0, len(self.lengths) - 1)]
-        return ResultTokens(self.tokens[row], self.valid[row], self.lengths[row])
+        slot = checks.integer("slot", slot, 0, len(self.lengths) - 1)
+        row = slice(slot, slot + 1)
+        return ResultTokens(self.tokens[row], self.valid[row], self.lengths[row], self.errors[row])
 
 
 class SlotEngine:
@@ -128,8 +133,13 @@ class SlotEngine:
 
     def generate(self, state: DecodeState) -> tuple[DecodeState, ResultTokens]:
         """One step, with one token for each live slot. A slot's first is what prefill chose."""
-        rows = np.array(self._table_of(state).generate(), dtype=np.int64)
-        return state, ResultTokens(rows[:, :1], rows[:, 1:2].astype(bool), rows[:, 2])
+        reports = self._table_of(state).generate()
+        return state, ResultTokens(
+            tokens=np.array([[report.token] for report in reports], np.int64),
+            valid=np.array([[report.valid] for report in reports], np.bool_),
+            lengths=np.array([report.length for report in reports], np.int64),
+            errors=tuple(report.error for report in reports),
+        )
 
     def free_resource(self, slot: int) -> None:
         """Empties a slot, unless it is empty."""

@@ -9,7 +9,7 @@ from fastgen._engine.messages import Ask, Submit, completions
 from fastgen._engine.session import Session
 from fastgen._text.prompts import Prompt, TooLong
 from fastgen.config import GenArgs, checked_args
-from fastgen.results import Completion
+from fastgen.results import Completion, Piece
 from fastgen.stats import Stats
 
 if TYPE_CHECKING:
@@ -32,9 +32,9 @@ class Answerer:
         self._session.apply(Submit(0, asks, self._core.spare_seed(), stream))
         self._updates = self._session.run()
 
-    def more(self) -> str | None:
+    def more(self) -> Piece | None:
         """The next piece of the answer that was begun, or None after the last."""
-        return next((update.piece.text for update in self._updates), None)
+        return next((update.piece for update in self._updates), None)
 
     def end(self) -> None:
         self._session.close()

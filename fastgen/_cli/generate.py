@@ -30,6 +30,10 @@ RULE = "---------------"
 ASK = "enter prompt: "
 
 
+class _Failed(Exception):
+    """An answer ended in an error. All that there was has been printed."""
+
+
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
@@ -103,7 +107,11 @@ class _Console:
 def _talk(console: _Console) -> int:
     if console.given.interactive:
         return _converse(console)
-    _answer(console, console.given.prompt or list(PROMPTS), [])
+    try:
+        _answer(console, console.given.prompt or list(PROMPTS), [])
+    except _Failed as failure:
+        console.say(f"fastgen: {failure}", error=True)
+        return 1
     return 0
 
 
@@ -135,22 +143,29 @@ def _answer(console: _Console, texts: list[str], past: list[Any]) -> str:
         else:
             console.say(f"> {texts[index // console.samples]}\n{completion.text}\n{RULE}")
     console.say_stats()
+    if failed := [index for index, completion in enumerate(completions) if completion.error]:
+        which = f"{len(failed)} of {len(completions)} answers failed, first number {failed[0] + 1}"
+        cause = completions[failed[0]].error
+        raise _Failed(f"{which}: {cause}" if len(completions) > 1 else cause)
     return completions[-1].text
 
 
 def _stream(console: _Console, text: str, past: list[Any]) -> str:
     """Prints an answer as it comes, and returns as much as there was."""
-    answer, answerer = "", console.answerer
+    answer, error, answerer = "", None, console.answerer
     answerer.begin([text], past, True)
     with _stoppable(console), _deadline(console):
         try:
             while (piece := answerer.more()) is not None:
-                answer += piece
-                console.say(piece, end="")
+                answer += piece.text
+                error = piece.error
+                console.say(piece.text, end="")
         finally:
             answerer.end()
     console.say(f"\n{RULE}")
     console.say_stats()
+    if error:
+        raise _Failed(error)
     return answer
 
 
@@ -175,10 +190,10 @@ def _converse(console: _Console) -> int:
         try:
             kept = console.answerer.recent(text, past)
             answer = respond(console, text, kept)
-        except RequestError as error:
+        except (RequestError, _Failed) as error:
             console.say(f"fastgen: {error}", error=True)
             if not sys.stdin.isatty():  # a script must hear that a line went unanswered
-                status = 2
+                status = 1 if isinstance(error, _Failed) else 2
             continue
         if len(kept) < len(past):
             notice = f"the context is full, so the history lost {len(past) - len(kept)} messages"

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from fastgen._text.call_forms import Calling
 from fastgen._text.prompts import Prompt
 from fastgen.config import GenArgs
+from fastgen.errors import FastGenError
 from fastgen.results import Completion, Piece
 
 
@@ -58,6 +59,11 @@ class Update:
     cached_tokens: int
     scores: Piece | None  # of the prompt, with a sample's first update
 
+    @property
+    def error(self) -> str | None:
+        """Why the sample failed, or the scoring of its prompt."""
+        return self.piece.error or (self.scores.error if self.scores else None)
+
     def completion(self, prompt: list[int]) -> Completion:
         return Completion(
             **vars(self.piece),
@@ -71,6 +77,14 @@ def completions(asks: list[Ask], results: list[Update]) -> list[Completion]:
     """Of a job that is no stream, in order."""
     prompts = [ask.prompt.ids for ask in asks for _ in range(ask.args.n)]
     return [r.completion(prompts[r.index]) for r in sorted(results, key=lambda r: r.index)]
+
+
+def raise_failure(results: list[Update]) -> None:
+    """For a call whose plain ids or scores have no place for an error."""
+    for result in results:
+        if result.error:
+            place = f"result {result.index + 1} of {len(results)}: " if len(results) > 1 else ""
+            raise FastGenError(place + result.error)
 
 
 @dataclass(frozen=True)

@@ -2,14 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
 
 from fastgen._engine.messages import Update
 from fastgen._scheduling.request import Request
 from fastgen._text.detokenizer import Detokenizer
 from fastgen._text.reader import Reader
 from fastgen.errors import RequestError
-from fastgen.results import Piece
+from fastgen.results import FinishReason, Piece
 
 
 class Transcript:
@@ -60,10 +59,11 @@ class Sample:
             reader = transcript.detokenizer
             if reason:
                 text += reader.finish()
-                reason = "stop" if reader.stopped else reason
+            if reason == "length" and reader.stopped:
+                reason = "stop"
             if isinstance(reader, Reader):
                 thought = "".join(reader.thoughts[start:stop]) + reader.last_thought
-                if reason:
+                if reason in ("stop", "length"):
                     calls, whole = reader.calls(request.tokens)
                     reason = reason if whole else "length"  # a stop id may have cut one
         asked = request.args.logprobs is not None
@@ -75,10 +75,11 @@ class Sample:
             top_logprobs=request.top_logprobs[start:stop] if asked else None,
             reasoning_content=thought or None,
             tool_calls=calls or None,
+            error=request.error if reason == "error" else None,
         )
 
 
-def _ending(request: Request) -> Literal["stop", "length"] | None:
+def _ending(request: Request) -> FinishReason | None:
     if (reason := request.finish_reason) == "cancelled":
         raise RequestError("the generator was closed while this request was running")
     return reason
@@ -91,4 +92,5 @@ def _scores(request: Request) -> Piece:
         finish_reason=_ending(request),
         logprobs=request.logprobs,
         top_logprobs=request.top_logprobs or [{}] * len(request.logprobs),
+        error=request.error,
     )

@@ -3,7 +3,7 @@
 A prefix is a job that has paused after its prompt, and a slot only names one.
 """
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from fastgen._base import checks
@@ -14,6 +14,14 @@ from fastgen.errors import RequestError
 
 if TYPE_CHECKING:
     from fastgen._engine.core import Core
+
+
+@dataclass(frozen=True)
+class SlotReport:
+    token: int = 0
+    valid: bool = False
+    length: int = 0  # its new tokens so far
+    error: str | None = None
 
 
 class Table:
@@ -51,13 +59,13 @@ class Table:
         self._slots[slot], self._reported[job] = job, 0
         self._prefixes.remove(job)
 
-    def generate(self) -> list[tuple[int, bool, int]]:
-        """Feeds each slot's newest token, and reports it: (token, valid, tokens so far)."""
+    def generate(self) -> list[SlotReport]:
+        """Feeds each slot's newest token, and reports it."""
         self._core.ranks.gather_ints(0)  # the caller's own code may be slower on one rank
         fed = {job: count + 1 for job, count in self._reported.items()}
         self._session.apply(Resume(fed))
         self._run_past(fed)
-        return [(0, False, 0) if job is None else self._report(job) for job in self._slots]
+        return [SlotReport() if job is None else self._report(job) for job in self._slots]
 
     def free(self, slots: list[int]) -> None:
         for slot in slots:
@@ -91,7 +99,10 @@ class Table:
             while not ((piece := self._session.peek(job, count)).token_ids or piece.finish_reason):
                 self._session.turn()
 
-    def _report(self, job: int) -> tuple[int, bool, int]:
-        tokens = self._session.peek(job, self._reported[job]).token_ids[:1]
-        self._reported[job] += len(tokens)
-        return tokens[0] if tokens else 0, bool(tokens), self._reported[job]
+    def _report(self, job: int) -> SlotReport:
+        piece = self._session.peek(job, self._reported[job])
+        if not piece.token_ids:
+            return SlotReport(length=self._reported[job], error=piece.error)
+        self._reported[job] += 1
+        error = piece.error if len(piece.token_ids) == 1 else None  # it follows the last token
+        return SlotReport(piece.token_ids[0], True, self._reported[job], error)

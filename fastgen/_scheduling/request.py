@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
 from fastgen.config import GenArgs
+from fastgen.results import FinishReason
 
 if TYPE_CHECKING:
     from fastgen._engine.samples import Transcript
@@ -39,7 +40,8 @@ class Request:
     logprobs: list[float] = field(default_factory=list)
     top_logprobs: list[dict[int, float]] = field(default_factory=list)
     cached_tokens: int = -1  # set at the first admission
-    finish_reason: Literal["stop", "length", "cancelled"] | None = None
+    finish_reason: FinishReason | Literal["cancelled"] | None = None
+    error: str | None = None  # why it failed, if that is how it ended
 
     # The scheduler's. These count steps that are still in flight, too.
     slot: int = -1
@@ -76,6 +78,10 @@ class Request:
                 reason = "stop"
             reason = ending or reason  # a grammar that has failed allows only an end token
         self.delivered, self.finish_reason = self.delivered + 1, reason
+
+    def fail(self, message: str) -> None:
+        """Ends it with no further token. `message` is one line: the cause, then the remedy."""
+        self.error, self.finish_reason = message, "error"
 
     def rewind(self) -> None:
         """Forgets the results in flight, and one that was half delivered."""

@@ -10,6 +10,7 @@ import secrets
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
+from dataclasses import replace
 from itertools import count
 
 from fastgen._engine.messages import Ask, Cancel, Command, Report, Submit, Update
@@ -150,6 +151,9 @@ class Service:
         for update in report.updates:
             if not (job := self._jobs.get(update.job)):  # it was cancelled during the turn
                 continue
+            if update.error:
+                self._fail(job, update)
+                continue
             if job.stream and not job.heard:
                 self.metrics.first_token.observe(time.perf_counter() - job.submitted)
             job.news.put_nowait(update)
@@ -162,6 +166,17 @@ class Service:
             if not job.unfinished:
                 self.metrics.duration.observe(time.perf_counter() - job.submitted)
                 self._end(job, "finished")
+
+    def _fail(self, job: Job, update: Update) -> None:
+        """Clients take any reply with status 200 for an answer, so one sample fails its request.
+
+        They repeat a request after a status of 500, which would only fail again.
+        """
+        if job.stream and update.piece.token_ids:
+            before = replace(update.piece, finish_reason=None, error=None)
+            job.news.put_nowait(replace(update, piece=before))
+        self._commands.put(Cancel(job.id))
+        self._end(job, "failed", Refusal(422, str(update.error), code="generation_failed"))
 
     def _end(self, job: Job, outcome: str, error: FastGenError | None = None) -> None:
         job.news.put_nowait(error)

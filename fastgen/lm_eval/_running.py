@@ -10,6 +10,7 @@ from tqdm import tqdm
 from fastgen._engine.core import Core
 from fastgen._engine.messages import Ask, Submit, Update
 from fastgen._engine.session import Session
+from fastgen.errors import FastGenError
 
 BATCHES = 64  # in a window, so that the batch seldom runs empty
 
@@ -27,5 +28,7 @@ def answers(
         for start in range(0, count, size):
             core.ranks.together(partial(session.apply, Submit(start, [*islice(asks, size)])))
             for update in session.run():
+                if update.error:  # the harness would count whatever came back
+                    raise FastGenError(f"request {start + update.index + 1}: {update.error}")
                 bar.update()
                 yield start + update.index, update

@@ -48,6 +48,7 @@ BAD_SETTINGS = {
     "choices": ["yes", [], [""], [5]],
     "grammar": [5, "", ["start"]],
     "separate_reasoning": ["no", None],
+    "token_healing": ["no", None],
 }
 BAD_BUILDS = {
     "ckpt_dir": [None, 5, b"folder"],

@@ -186,6 +186,8 @@ def checked_args(args: Any, vocab_size: int = sys.maxsize) -> GenArgs:
         raise RequestError(f"{' and '.join(kinds)} are all constraints: keep one")
     if kinds and values["ignore_eos"]:
         raise RequestError(f"an answer ends where its {kinds[0]} ends: drop ignore_eos")
+    if values["token_healing"] and kinds and kinds != ["choices"]:
+        raise RequestError(f"a {kinds[0]} starts where the prompt ends: drop token_healing")
     if values["min_tokens"] > values["gen_length"]:
         raise RequestError(
             f"min_tokens is {values['min_tokens']}, and the most new tokens are "

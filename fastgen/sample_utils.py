@@ -75,6 +75,15 @@ def _gumbel(key_low: int, key_high: int, position: int, vocab: int) -> Tensor:
     return -torch.log(-torch.log1p(-uniform))
 
 
+def is_broken(logits: Tensor) -> bool:
+    """Whether the model's own `logits` [vocab] are no distribution, for a NaN or an overflow.
+
+    A sampler then reports a log-probability of NaN, asked for or not, and the request fails. It
+    still chooses a valid id, which a step that is already queued will read.
+    """
+    return not logits.max().isfinite()  # the maximum is NaN if any logit is
+
+
 def choose(logits: Tensor, args: GenArgs, key: tuple[int, int], position: int) -> int:
     """The token at `position`, from `logits` [vocab]. Greedy ties go to the lowest id."""
     logits = torch.where(logits.isnan(), -torch.inf, logits)

@@ -5,7 +5,7 @@ import secrets
 import threading
 from array import array
 from collections.abc import Callable, Iterator
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from itertools import count
 from typing import Any, TypeVar
 
@@ -18,6 +18,7 @@ from fastgen._models.lora import Adapter
 from fastgen._models.updates import Update
 from fastgen._scheduling.request import Request
 from fastgen._text.guide import Guide
+from fastgen._text.healing import Healer, HealingGuide
 from fastgen._text.prompts import Prompter, TooLong
 from fastgen.config import GenArgs
 from fastgen.errors import ConfigError, RequestError
@@ -65,6 +66,7 @@ class Core:
         if ask.score_from is not None:
             plain = _unsampled(args.logprobs or 0)
             scoring = request(ids, ask.score_from, len(ids), plain, scoring=True)
+        ids, removed = self._heal(ask)
         limit = min(len(ids) + args.gen_length, self.context)
         stop_ids = frozenset(args.stop_token_ids).union(
             () if args.ignore_eos else ask.prompt.stop_ids
@@ -76,11 +78,29 @@ class Core:
         for key in _noise_keys(ask, spare_seed):
             made = request(list(ids), len(ids), limit, args, key, stop_ids=stop_ids)
             if readers:
-                made.watcher = Transcript(readers)
-            if matcher or args.min_tokens:
-                made.guide = Guide(matcher, args.min_tokens, stop_ids | ask.prompt.stop_ids)
+                made.watcher = Transcript(readers, len(self.healer.text(removed)))
+            if matcher or args.min_tokens or removed:
+                guide = Guide(matcher, args.min_tokens, stop_ids | ask.prompt.stop_ids)
+                made.guide = HealingGuide(self.healer, removed, guide) if removed else guide
+                made.removed = removed
             samples.append(Sample(made, scoring))
         return samples
+
+    @cached_property
+    def healer(self) -> Healer:
+        return Healer(self.prompter.vocabulary, self.args.vocab_size)
+
+    def _heal(self, ask: Ask) -> tuple[list[int], list[int]]:
+        """The prompt's tokens that the model reads, and those that it writes again."""
+        ids = ask.prompt.ids
+        if not (ask.args.token_healing and ask.args.gen_length):
+            return ids, []
+        if ask.score_from is not None:
+            raise RequestError("an echo scores the prompt's own tokens: drop token_healing")
+        if ask.prompt.calling:
+            raise RequestError("a tool call starts where the prompt ends: drop token_healing")
+        kept = self.healer.kept(ids)
+        return ids[:kept], ids[kept:]
 
     def add_adapter(self, name: str, path: Any) -> None:
         def check() -> None:
@@ -125,6 +145,7 @@ class Core:
         def write() -> None:
             self.engine.torn |= update.names
             self.ranks.together(update.apply)
+            runner.ops.wait(runner.ops.mark())  # the caller may change its tensors once we return
             self.engine.torn -= update.names
 
         self.engine.when_idle(write)

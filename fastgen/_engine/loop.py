@@ -1,5 +1,6 @@
 """Submit, step and cancel."""
 
+import math
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -22,6 +23,11 @@ from fastgen._scheduling.request import Request
 from fastgen._scheduling.scheduler import Scheduler
 from fastgen.errors import ConfigError
 from fastgen.stats import PhaseStats, Stats
+
+BROKEN_LOGITS = (
+    "the model's logits are NaN or infinite: "
+    "check its weights and any adapter for damage, and in float16 try --dtype bfloat16"
+)
 
 
 class Engine:
@@ -244,8 +250,13 @@ class Engine:
         counters.needed[step.phase] += step.traffic[1]
 
     def _deliver(self, request: Request, token: int, results: NDArray[np.int32], row: int) -> None:
+        floats = results[row].view(np.float32)
+        if math.isnan(floats[1]):
+            self.scheduler.withdraw(request)
+            request.fail(BROKEN_LOGITS)
+            self._forget(request)
+            return
         if (count := request.args.logprobs) is not None:
-            floats = results[row].view(np.float32)
             request.logprobs.append(float(floats[1]))
             if count or not request.scoring:
                 ids, values = results[row, TOP_IDS:][:count], floats[TOP_VALUES:][:count]

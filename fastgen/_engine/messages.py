@@ -69,7 +69,7 @@ class Update:
             **vars(self.piece),
             prompt_tokens=self.prompt_tokens,
             cached_tokens=self.cached_tokens,
-            prompt_token_ids=list(prompt),
+            prompt_token_ids=prompt[: self.prompt_tokens],  # token healing may have shortened it
         )
 
 

@@ -12,12 +12,15 @@ from fastgen.results import FinishReason, Piece
 
 
 class Transcript:
-    """The text that a request has produced: one entry of `texts` for each token."""
+    """The text that a request has produced: one entry of `texts` for each token.
 
-    __slots__ = ("_new_detokenizer", "detokenizer", "texts")
+    The first `healed` bytes are the prompt's end, written again.
+    """
 
-    def __init__(self, new_detokenizer: Callable[[], Detokenizer | Reader]) -> None:
-        self._new_detokenizer = new_detokenizer
+    __slots__ = ("_healed", "_new_detokenizer", "detokenizer", "texts")
+
+    def __init__(self, new_detokenizer: Callable[[], Detokenizer | Reader], healed: int) -> None:
+        self._new_detokenizer, self._healed = new_detokenizer, healed
         self.rewind([])
 
     def push(self, token: int) -> bool:
@@ -27,6 +30,7 @@ class Transcript:
 
     def rewind(self, tokens: list[int]) -> None:
         self.detokenizer: Detokenizer | Reader = self._new_detokenizer()
+        self.detokenizer.skip(self._healed)
         self.texts: list[str] = [self.detokenizer.push(token) for token in tokens]
 
 

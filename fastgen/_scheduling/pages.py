@@ -47,6 +47,14 @@ class PagePool:
         self._digests_of.setdefault(page, []).append(name)
         return True
 
+    def withdraw(self, page: int) -> None:
+        """Takes a page out of the prefix cache. Whoever holds it keeps it."""
+        for name in self._digests_of.pop(page, ()):
+            del self._page_of[name]
+        if page in self._idle:
+            del self._idle[page]
+            self._free.append(page)
+
     def hold(self, page: int) -> None:
         """Shares a page that `find` returned."""
         self._idle.pop(page, None)

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from fastgen._engine.samples import Transcript
     from fastgen._models.lora import Adapter
     from fastgen._text.guide import Guide
+    from fastgen._text.healing import HealingGuide
 
 
 @dataclass(eq=False, slots=True)
@@ -28,7 +29,8 @@ class Request:
     scoring: bool = False
     stop_ids: frozenset[int] = frozenset()
     watcher: "Transcript | None" = None
-    guide: "Guide | None" = None
+    guide: "Guide | HealingGuide | None" = None
+    removed: list[int] = field(default_factory=list)  # from the prompt's end, by token healing
     salt: bytes | None = b""  # only equal salts share pages, and None shares with nobody
     adapter: "Adapter | None" = None
     lora_slot: int = 0  # the adapter's, which the engine gives it
@@ -74,10 +76,16 @@ class Request:
         if not self.scoring:
             self.tokens.append(token)
             ending = self.guide.push(token) if self.guide else None
-            if token in self.stop_ids or (self.watcher and self.watcher.push(token)):
+            is_end = token in self.stop_ids and not self._restores_prompt()
+            if is_end or (self.watcher and self.watcher.push(token)):
                 reason = "stop"
             reason = ending or reason  # a grammar that has failed allows only an end token
         self.delivered, self.finish_reason = self.delivered + 1, reason
+
+    def _restores_prompt(self) -> bool:
+        """Whether the answer so far only puts back tokens that healing took off the prompt."""
+        written = self.tokens[self.prompt_length :]
+        return written == self.removed[: len(written)]
 
     def fail(self, message: str) -> None:
         """Ends it with no further token. `message` is one line: the cause, then the remedy."""

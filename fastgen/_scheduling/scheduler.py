@@ -75,6 +75,21 @@ class Scheduler:
         request.digests = []
         self.drafter.forget(request)
 
+    def withdraw(self, request: Request) -> None:
+        """Takes a failed request's pages out of the prefix cache, before its removal.
+
+        It cannot tell which are spoilt, so those that it found there go too. Whoever holds one
+        already goes on: a page depends only on the tokens up to its end, which are theirs as well.
+        """
+        pages: list[int | None] = [*request.pages]
+        if request.salt is not None and request.slot < 0:  # it was preempted in the meantime
+            full = range(len(request.tokens) // self.page_size)
+            names = [*(self._digest(request, index) for index in full), self._tail(request)]
+            pages = [self.pool.find(name) for name in names if name]
+        for page in filter(None, pages):
+            self.pool.withdraw(page)
+        request.salt = None
+
     def restart(self, requests: list[Request]) -> None:
         """Forgets the cache and every undelivered result, after a step that was cut short."""
         self.pool = PagePool(self.pool.size, self.pool.idle_limit)
@@ -99,6 +114,8 @@ class Scheduler:
             self._admit(plan, in_turn)
         if not plan.admitted and (self.drafter.most or any(r.guide for r in self.running)):
             self._draft(plan)
+        # A GPU has one attention for the single tokens at a step's front, and one for short feeds.
+        plan.work.sort(key=lambda work: work[2] - work[1])
         return plan
 
     def has_room(self, request: Request) -> bool:

@@ -12,7 +12,7 @@ _WITHOUT_MARKS = dict.fromkeys(_SURROGATES)
 class Detokenizer:
     """Gives a completion's text in pieces that split no character and hold no part of a stop."""
 
-    __slots__ = ("_bytes_of", "_held", "_marks", "_partial", "_spaces", "_stop", "stopped")
+    __slots__ = ("_bytes_of", "_held", "_marks", "_partial", "_skip", "_spaces", "_stop", "stopped")
 
     def __init__(
         self,
@@ -35,7 +35,12 @@ class Detokenizer:
             marked = tuple(text.replace(name, self._marks[index]) for text in marked)
         self._stop = stop + marked if controls else stop  # a model may spell the name out, too
         self._held = ""  # the longest end of the text that a stop string starts with
+        self._skip = 0
         self.stopped = False
+
+    def skip(self, count: int) -> None:
+        """The first `count` bytes will only repeat the prompt's end, and are no part of the text."""
+        self._skip = count
 
     def push(self, token_id: int) -> str:
         """The text that is safe to show after one more token."""
@@ -43,7 +48,10 @@ class Detokenizer:
 
     def decode(self, token_id: int) -> str:
         """The characters that a token completes."""
-        data = self._partial + self._bytes_of(token_id)
+        new = self._bytes_of(token_id)
+        if self._skip:
+            new, self._skip = new[self._skip :], max(self._skip - len(new), 0)
+        data = self._partial + new
         text, used = utf_8_decode(data, "replace", False)
         self._partial = data[used:]
         while self._spaces and text:

@@ -36,6 +36,9 @@ class Reader:
     def stopped(self) -> bool:
         return self._decoder.stopped
 
+    def skip(self, count: int) -> None:
+        self._decoder.skip(count)
+
     def push(self, token_id: int) -> str:
         text = self._decoder.decode(token_id)
         if (name := self._names.get(token_id)) and self._expects(name):

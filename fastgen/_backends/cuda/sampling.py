@@ -26,6 +26,7 @@ BIAS_IDS, BIAS_VALUES = tl.constexpr(layout.BIAS_IDS), tl.constexpr(layout.BIAS_
 TOP_IDS, TOP_VALUES = tl.constexpr(layout.TOP_IDS), tl.constexpr(layout.TOP_VALUES)
 RESULT_WIDTH = tl.constexpr(layout.RESULT_WIDTH)
 INF = tl.constexpr(float("inf"))
+NAN_BITS = tl.constexpr(0x7FC00000)
 LEAST_ALLOWED = tl.constexpr(sample_utils.LEAST_ALLOWED)
 MAX_BLOCK = 4096
 
@@ -40,7 +41,7 @@ def sample(
         results, logits, workspace.take((rows, 2, size), torch.float32),
         state.table, state.history, batch.token_slots, batch.positions, batch.output_tokens,
         *(masks or (None, None)), state.stride, logits.stride(0), vocab, size, block,
-        num_warps=max(block // 256, 1),
+        num_warps=max(block // 256, 1), enable_fp_fusion=True,
     )  # fmt: skip
 
 
@@ -59,13 +60,16 @@ def _sample(
     # `x` is the row without NaN, padded with minus infinity so that no later pass needs a mask.
     x, spare = scratch + row * 2 * size, scratch + (row * 2 + 1) * size
     best, places = tl.full((BLOCK,), -INF, tl.float32), tl.zeros((BLOCK,), tl.int32)
+    nans = tl.zeros((BLOCK,), tl.int32)
     for start in range(0, size, BLOCK):
         ids = start + tl.arange(0, BLOCK)
         logit = tl.load(raw + ids, ids < vocab, other=-INF)
+        nans += tl.where(logit == logit, 0, 1)
         logit = tl.where(logit == logit, logit, -INF)
         tl.store(x + ids, logit)
         best, places = tl.maximum(best, logit), tl.where(logit > best, ids, places)
     top, token = _first_largest(best, places)
+    broken = (tl.sum(nans) > 0) | (tl.abs(top) == INF)  # `is_broken` in sample_utils.py
     tl.debug_barrier()  # here and below: threads go on to read what others have written
 
     log_total = 0.0
@@ -87,7 +91,8 @@ def _sample(
             token = _draw(x, spare, settings, length, top, size, BLOCK)
         tl.store(history + length, token)
     tl.store(result, token)
-    tl.store(result + 1, (tl.load(raw + token) - log_total).to(tl.int32, bitcast=True))
+    logprob = (tl.load(raw + token) - log_total).to(tl.int32, bitcast=True)
+    tl.store(result + 1, tl.where(broken, NAN_BITS, logprob))
 
 
 @triton.jit

@@ -115,6 +115,25 @@ def test_edges(backend, kind):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("vocab", [5, 4099])
+def test_only_broken_logits_report_nan(backend, kind, vocab):
+    logits = random(6, vocab)
+    logits[0, -1] = logits[1, 0] = math.nan
+    logits[2, vocab // 2] = math.inf
+    logits[3] = -math.inf
+    logits[4, 1:] = -math.inf
+    for args, scoring in [
+        (GenArgs(temperature=0), False),
+        (GenArgs(logit_bias={0: -math.inf}, logprobs=2), False),
+        (GenArgs(logprobs=0), True),
+    ]:
+        for ops in (backend(kind), reference()):
+            results, _ = sample(ops, logits, args, scoring=scoring)
+            assert results.view(torch.float32)[:, 1].isnan().tolist() == [True] * 4 + [False] * 2
+            assert all(0 <= token < vocab for token in results[:, 0].tolist())
+
+
+@pytest.mark.parametrize("kind", KINDS)
 def test_scoring_reports_the_given_token_and_keeps_it(backend, kind):
     logits = random(1, 50)
     results, history = sample(backend(kind), logits, GenArgs(logprobs=0), scoring=True)

@@ -167,9 +167,15 @@ void sample_row(const Sample& a, i64 row) {
   Result& result = a.results[row];
   float *x = scratch(3 * size), *weights = x + size, *scores = weights + size;
   std::fill(x + a.vocab, x + size, -INFINITY);
+  Vec nans = {};
   for (i64 i = 0; i < a.vocab; i += WIDTH) {  // NaN must not reach the comparisons of top-k
-    store(x + i, larger(load(logits + i, a.vocab - i), splat(-INFINITY)), a.vocab - i);
+    const Vec logit = load(logits + i, a.vocab - i);
+    nans = logit == logit ? nans : logit;
+    store(x + i, larger(logit, splat(-INFINITY)), a.vocab - i);
   }
+  // `is_broken` in sample_utils.py
+  bool broken = !std::isfinite(maximum(size, [&](i64 i) { return load(x + i); }));
+  for (int lane = 0; lane < WIDTH; lane++) broken |= std::isnan(nans[lane]);
 
   float total = s.logprobs ? report(result, x, a.vocab, size, s.top_logprobs) : 0;
   if (!s.forced) {
@@ -182,7 +188,7 @@ void sample_row(const Sample& a, i64 row) {
         draw(x, weights, scores, size, s, length, a.noise ? a.noise + row * size : nullptr);
   }
   result.token = history[length];
-  if (s.logprobs) result.logprob = logits[result.token] - total;
+  result.logprob = broken ? NAN : s.logprobs ? logits[result.token] - total : 0;
 }
 
 }  // namespace

@@ -39,7 +39,7 @@ class Detokenizer:
         self.stopped = False
 
     def skip(self, count: int) -> None:
-        """The first `count` bytes will only repeat the prompt's end, and are no part of the text."""
+        """The first `count` bytes will repeat the prompt's end, and are no part of the text."""
         self._skip = count
 
     def push(self, token_id: int) -> str:

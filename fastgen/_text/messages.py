@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Any
 
 from fastgen._base.checks import brief, flag
@@ -41,6 +42,7 @@ class ChatOptions:
     parallel_tool_calls: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: Json = field(default_factory=dict)
+    date: datetime | None = None  # in place of today's. A batch job sets it, and no request can
 
     @property
     def shown_tools(self) -> list[Json]:
@@ -49,11 +51,12 @@ class ChatOptions:
 
     def fields(self) -> Json:
         """Those that are not at their default. They read as these options again."""
-        return {name: value for name, value in vars(self).items() if value != vars(USUAL)[name]}
+        own, usual = vars(self), vars(USUAL)
+        return {name: own[name] for name in OPTIONS if own[name] != usual[name]}
 
 
 USUAL = ChatOptions()
-OPTIONS = tuple(vars(USUAL))
+OPTIONS = tuple(name for name in vars(USUAL) if name != "date")
 
 
 def read_options(fields: Mapping[str, Any]) -> ChatOptions:

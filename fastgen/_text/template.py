@@ -1,7 +1,6 @@
 """Chat templates. They come with a download, so they run in a sandbox."""
 
 import json
-import os
 from datetime import datetime
 from functools import partial
 from pathlib import Path
@@ -15,13 +14,14 @@ from jinja2.utils import Namespace
 
 from fastgen._base.checks import brief
 from fastgen._text.budget import Pieces, Text
+from fastgen._text.dates import pinned_date
 from fastgen._text.messages import ChatOptions, Message
 from fastgen._text.tools import map_texts
 from fastgen._text.vocabulary import BREAK, Vocabulary, check_text
-from fastgen.errors import CheckpointError, ConfigError, RequestError
+from fastgen.errors import CheckpointError, RequestError
 
 _REMEDY = "correct it, or give a raw prompt (--no-instruction-tags)"
-_ALWAYS = ("messages", "add_generation_prompt")
+_ALWAYS = ("messages", "add_generation_prompt", "strftime_now")
 # It follows the message that is continued. Its space shows whether the template trims that.
 _MARK = f"CONTINUE{BREAK[::-1]} "
 
@@ -40,13 +40,15 @@ class ChatTemplate:
         for name, index in (("bos_token", vocabulary.bos_id), ("eos_token", vocabulary.eos_id)):
             if index >= 0:
                 sandbox.globals[name] = vocabulary.control_names[index]
+        # Read once, so that a conversation keeps its ids, and its cached prefix, past midnight.
+        today = pinned_date() or datetime.now()
         sandbox.globals.update(
             vocabulary.config.named,
             add_generation_prompt=True,
             tools=None,
             documents=None,
             raise_exception=_refuse,
-            strftime_now=_chat_date().strftime,
+            strftime_now=today.strftime,
             dict=_Dict(),
             namespace=_Namespace,
         )
@@ -69,6 +71,8 @@ class ChatTemplate:
             for message in messages
         ]
         values["tools"] = escaped(options.shown_tools) or None
+        if options.date:
+            values["strftime_now"] = options.date.strftime
         if options.continue_final_message:
             values["messages"][-1]["content"] += _MARK
             text = _up_to_mark(self._text(values | {"add_generation_prompt": False}))
@@ -155,17 +159,6 @@ def _refuse(message: object) -> NoReturn:
     raise RequestError(
         f"the chat template refuses this conversation ({_line(message)}): change the messages"
     )
-
-
-def _chat_date() -> datetime:
-    """Read once, so that a conversation keeps its ids, and its cached prefix, past midnight."""
-    pinned = os.environ.get("FASTGEN_CHAT_DATE")
-    try:
-        return datetime.fromisoformat(pinned) if pinned else datetime.now()
-    except ValueError:
-        raise ConfigError(
-            f"FASTGEN_CHAT_DATE is {pinned!r}: set it to a date such as 2024-07-26"
-        ) from None
 
 
 def _line(error: object) -> str:

@@ -56,7 +56,8 @@ def read_shape(path: Path, given: Mapping[str, Any], vocab_size: int | None = No
     family = FAMILIES[config.values.get("model_type", "llama")]
     if family.multimodal and config.section("text_config").values:  # its parent ties the head
         outer = {key: given[key] for key in config.values.keys() & {"tie_word_embeddings"}}
-        given = given["text_config"] | outer
+        # transformers' multimodal class has a head of its own, which never caps the logits.
+        given = given["text_config"] | outer | {"final_logit_softcapping": None}
     config = Config(path, {**family.defaults, **given}, family.keys)
     _check_keys(config, family)
 

@@ -84,6 +84,14 @@ class ModelArgs:
         return sum(math.prod(shape) for shape in tensor_shapes(self).values())
 
 
+def default_context(args: ModelArgs) -> int:
+    """The model's own, but LongRoPE's original one: a longer one changes short texts' results."""
+    scaling = args.rope_scaling
+    if scaling and scaling.long_factors != scaling.short_factors:
+        return min(scaling.original_context, args.max_seq_len)
+    return args.max_seq_len
+
+
 def active_params(args: ModelArgs) -> float:
     """Those that one token uses."""
     mixture, shapes = args._spec.mixture, tensor_shapes(args).items()

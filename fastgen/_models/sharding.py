@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from fastgen._backends.operands import Scores
 from fastgen._backends.selfcheck import Shape
 from fastgen._base.options import Options
-from fastgen._checkpoint.model_args import ModelArgs
+from fastgen._checkpoint.model_args import ModelArgs, default_context
 from fastgen._distributed.ranks import Ranks
 from fastgen.errors import ConfigError
 
@@ -97,7 +97,7 @@ def scores_of(args: ModelArgs, index: int, context: int) -> Scores:
 def rank_shape(args: ModelArgs, options: Options, ranks: Ranks) -> Shape:
     """The sizes at which this rank's kernels are checked."""
     shard, spec = shard_of(args, ranks.rank, ranks.size), args._spec
-    context, mixture = options.max_seq_len or args.max_seq_len, spec.mixture
+    context, mixture = options.max_seq_len or default_context(args), spec.mixture
     scores = (scores_of(args, i, context) for i in range(args.n_layers))
     # A check has few keys, so its window is short. Scales that differ need no kernel of their own.
     kinds = {s.window: replace(s, window=min(s.window, CHECKED_WINDOW)) for s in scores}

@@ -3,10 +3,14 @@
 What is made in inference mode cannot be written to outside it, and autocast changes results.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import wraps
+from typing import ParamSpec, TypeVar
 
 import torch
+
+P, T = ParamSpec("P"), TypeVar("T")
 
 
 def any_on() -> bool:
@@ -14,11 +18,19 @@ def any_on() -> bool:
     return casting or torch.is_inference_mode_enabled()
 
 
+def outside(function: Callable[P, T]) -> Callable[P, T]:
+    """Has `function` run outside both modes, and puts the caller's back whatever happens."""
+
+    @wraps(function)
+    def guarded(*args: P.args, **kwargs: P.kwargs) -> T:
+        # torch's public managers are written in Python, so Ctrl-C can stop them half way.
+        with torch._C._InferenceMode(False), torch._C._DisableAutocast():
+            return function(*args, **kwargs)
+
+    return guarded
+
+
 @contextmanager
 def all_off() -> Iterator[None]:
-    with (
-        torch.inference_mode(False),
-        torch.autocast("cpu", enabled=False),
-        torch.autocast("cuda", enabled=False),
-    ):
+    with torch._C._InferenceMode(False), torch._C._DisableAutocast():
         yield

@@ -5,6 +5,7 @@ from functools import partial
 from itertools import groupby
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -50,3 +51,15 @@ class OnlyViews(TorchDispatchMode):
         if not func.is_view:
             raise RuntimeError(f"{func} ran during a capture, and a replay would not repeat it")
         return func(*args, **(kwargs or {}))
+
+
+def with_only_views(step: Callable[[], None]) -> None:
+    """A mode's own `__enter__` and `__exit__` are written in Python. Ctrl-C inside either would
+    leave the mode on the caller's thread, where it would refuse every later torch op.
+    """
+    mode = OnlyViews()
+    try:
+        torch._C._push_on_torch_dispatch_stack(mode)
+        step()
+    finally:
+        torch._C._pop_torch_dispatch_stack(None)

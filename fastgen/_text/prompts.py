@@ -17,6 +17,8 @@ from fastgen._text.chat import ChatFormat
 from fastgen._text.compiler import KEPT_GRAMMARS, Compiled, Compiler
 from fastgen._text.config import model_type
 from fastgen._text.detokenizer import Detokenizer
+from fastgen._text.healing import Healer
+from fastgen._text.labels import Labels
 from fastgen._text.load import settings_of, tokenizer_of
 from fastgen._text.messages import USUAL, ChatOptions, Message, read_messages
 from fastgen._text.outline import CLOSE, OPEN, Outline, Stage, of_arguments, stage_after
@@ -79,6 +81,8 @@ class Prompter:
         ):
             raise CheckpointError(f"the tokenizer in {path} is cut short: download it again")
         self._rows = args.vocab_size
+        self.healer = Healer(vocabulary, self._rows)
+        self.labels = Labels(vocabulary, self._rows)
         # In GGUF, "llama" also stands for Mistral and others, and no config lists their ends.
         is_llama, unsure = model_type(folder) == "llama", is_gguf(folder)
         is_llama = is_llama and not (unsure and "<|im_start|>" in vocabulary.control)

@@ -102,6 +102,7 @@ def test_a_row_or_a_clear_error(tmp_path, kind, rounds):
         options = {
             "format": rng.choice([kind] * 6 + [None] * 3 + [rng.choice(FORMATS)]),
             "encoding": rng.choice([None] * 30 + ["utf-16", "utf-32-le", "shift_jis", "utf-7"]),
+            "quoting": rng.choice([None] * 15 + ["csv", "none"]),
             "delimiter": rng.choice([None] * 30 + [";", " ", "é"]),
         }
         try:

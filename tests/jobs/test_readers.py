@@ -46,16 +46,13 @@ def outline(records):
 
 
 @pytest.mark.parametrize("kind", CLEAN)
-@pytest.mark.parametrize(
-    "encoding",
-    ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-be", "cp1252"],
-)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
 def test_encodings_line_ends_and_gzip(read, kind, encoding):
     expected = read(f"a.{kind}", CLEAN[kind])
     assert fields(expected) == ROWS
     assert {record.textual for record in expected} == {kind in ("csv", "tsv")}
     for end in ("\n", "\r\n", "\r"):
-        content = CLEAN[kind].replace("\n", end).encode(encoding)
+        content = ("\ufeff" + CLEAN[kind].replace("\n", end)).encode(encoding)
         assert read(f"a.{kind}", content) == expected
         assert read(f"a.{kind}", content, encoding=encoding) == expected
         assert read(f"A.{kind.upper()}.GZ", gzip.compress(content)) == expected
@@ -255,24 +252,40 @@ def prompts_of(records):
 
 
 @pytest.mark.parametrize("name", TABLES)
-def test_stray_quotes_join_no_rows_in_silence(read, name, caplog, monkeypatch):
+def test_quotes_that_could_mean_one_row_or_several_stop_the_file(read, name):
     def typed(prompts):
         return "".join("\t".join(row) + "\n" for row in TABLES[name](["prompt", *prompts]))
 
-    monkeypatch.setattr("logging.Logger.callHandlers", lambda _, r: caplog.handler.handle(r))
-    found = prompts_of(read(name, typed(STRAY)))
-    if name.startswith("a."):  # with one column, pandas writes the same bytes for a single cell
-        assert len(found) == 3 and "lines 3 to 5 are read as one" in caplog.text
-    else:
-        assert found == STRAY and not caplog.text
+    with pytest.raises(ConfigError, match="lines 3 to 5 could be one row.*--quoting csv.*none"):
+        read(name, typed(STRAY))
+    assert prompts_of(read(name, typed(STRAY), quoting="none")) == STRAY
+    first, joined, last = prompts_of(read(name, typed(STRAY), quoting="csv"))
+    assert (first, last) == ("first", "last")
+    assert joined.startswith("Open, she said") and joined.endswith("he is 6 feet 2")
     assert prompts_of(read(name, typed('"' + p.replace('"', '""') + '"' for p in STRAY))) == STRAY
+
+
+@given(st.lists(st.text('ab ,"\n', min_size=1).filter(lambda cell: cell.strip(" \n"))))
+def test_one_column_from_the_standard_library_is_read_right_or_refused(tmp_path_factory, prompts):
+    with (path := tmp_path_factory.mktemp("column") / "a.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([cell] for cell in ["prompt", *prompts])
+    assert prompts_of(list(read_records(str(path), quoting="csv", wanted=WANTED))) == prompts
+    try:
+        assert prompts_of(list(read_records(str(path), wanted=WANTED))) == prompts
+    except ConfigError as error:
+        assert "--quoting csv" in str(error)
+
+
+def test_without_quoting_a_quote_is_text_in_any_table(read):
+    content = 'id,prompt\n1,"Go" on\n2,"a\n3,b"\n'
+    assert prompts_of(read("a.csv", content, quoting="none")) == ['"Go" on', '"a', 'b"']
 
 
 @pytest.mark.parametrize(
     ("name", "content", "prompts"),
     [
-        ("a.csv", 'prompt\r\n"a\nb"\r\nc\r\n', ["a\nb", "c"]),
-        ("a.csv", 'prompt\n"a\n""b"""\n"c\nd"\n', ['a\n"b"', "c\nd"]),
+        ("a.csv", 'prompt\n"a\n""b"""\nc\n', ['a\n"b"', "c"]),
+        ("a.tsv", 'id\tprompt\n1\t"a\n2"\tb\n', ['"a', "b"]),
         ("a.csv", '"prompt"\n"a\nb"\n', ["a\nb"]),
         ("a.tsv", 'id\tprompt\n1\t"a\nb"\n', ["a\nb"]),
         ("a.tsv", 'prompt\tid\n"a\nb"\t1\n', ["a\nb"]),
@@ -297,33 +310,46 @@ def test_text_that_spills_into_an_unnamed_column_is_an_error(read):
 
 
 @pytest.mark.parametrize(
-    ("content", "prompts"),
+    ("content", "cause"),
     [
-        ("é\n".encode() + b"caf\xe9\n" + "ü\n".encode(), ["é", None, "ü"]),
-        (b"\xef\xbb\xbfa\ncaf\xe9\nb\n", ["a", None, "b"]),
-        ("é\nIt’".encode()[:-1], ["é", None]),
-        (b"a\nbc\0\nd\n", ["a", None, "d"]),
+        ("é\n".encode() + b"caf\xe9\n" + "ü\n".encode(), "line 2 has the byte 0xe9"),
+        (b"\xef\xbb\xbfa\ncaf\xe9\nb\n", "line 2 has the byte 0xe9"),
+        ("é\nIt’".encode()[:-1], "line 2 has the byte 0xe2"),
+        (b"x\n" * 100_000 + b"\xa35\n", "line 100001 has the byte 0xa3"),
     ],
+    ids=["mixed", "marked", "cut", "far down"],
 )
-def test_a_bad_byte_never_changes_how_other_rows_read(read, content, prompts):
-    assert [prompt for _, prompt in outline(read("a.txt", content))] == prompts
+def test_a_byte_that_is_not_utf_8_stops_the_file(read, content, cause):
+    with pytest.raises(ConfigError, match=f"{cause}, which is not utf-8 text.*--encoding"):
+        read("a.txt", content)
+
+
+def test_a_nul_costs_only_its_row(read):
+    assert [prompt for _, prompt in outline(read("a.txt", b"a\nbc\0c\nd\n"))] == ["a", None, "d"]
 
 
 @pytest.mark.parametrize(
     ("encoding", "line"),
     [
+        ("cp1250", "České Budějovice"),
+        ("cp1252", "« Ça » – it’s £5"),
+        ("mac_roman", "un café"),
         ("cp1251", "Привет, мир"),
         ("cp1253", "Καλημέρα κόσμε"),
         ("shift_jis", "こんにちは"),
         ("gbk", "写一首关于春天的诗"),
+        ("utf-16-le", "plain"),
+        ("utf-16-le", "你好"),
+        ("utf-32-be", "plain"),
     ],
 )
-def test_other_code_pages_must_be_named(read, encoding, line, caplog, monkeypatch):
-    monkeypatch.setattr("logging.Logger.callHandlers", lambda _, r: caplog.handler.handle(r))
-    assert fields(read("a.txt", line.encode(encoding), encoding=encoding)) == [{"prompt": line}]
-    assert not caplog.text
-    read("a.txt", f"{line}\n".encode(encoding))
-    assert "pass --encoding" in caplog.text
+@pytest.mark.parametrize("layout", ["{}\n", 'id,prompt\n,"{}"\n', '{{"prompt": "{}"}}\n'])
+def test_no_encoding_is_guessed(read, encoding, line, layout):
+    name = {"{}": "a.txt", "id": "a.csv", "{{": "a.jsonl"}[layout[:2]]
+    content = layout.format(line).encode(encoding)
+    assert fields(read(name, content, encoding=encoding)) == [{"prompt": line}]
+    with pytest.raises(ConfigError, match="--encoding"):
+        read(name, content)
 
 
 @pytest.mark.parametrize("shift", range(3))
@@ -333,38 +359,10 @@ def test_a_first_line_of_utf_8_that_outruns_the_sample(read, monkeypatch, shift)
     assert fields(read("a.json", json.dumps(rows, ensure_ascii=False))) == rows
 
 
-@pytest.mark.parametrize(
-    ("content", "sample"),
-    [
-        (b"caf\xe9\nth\xe9\n", "'café'"),
-        (b"x" * 200 + b" caf\xe9\n", "x café'"),
-        ("Była zima".encode("cp1250"), "'By³a zima'"),
-        ("un café".encode("mac_roman"), "'un cafŽ'"),
-    ],
-)
-def test_windows_1252_is_announced_once(read, caplog, monkeypatch, content, sample):
-    monkeypatch.setattr("logging.Logger.callHandlers", lambda _, r: caplog.handler.handle(r))
-    read("a.txt", content + b"\n")
-    assert caplog.text.count("Windows-1252") == 1 and sample in caplog.text
-    assert read("a.txt", content, encoding="utf-8")[0].error
-
-
-@pytest.mark.parametrize("line", ["é", "£5 – “ok”", "1;€", "¿Qué tal?", "« Ça »\xa0!", "It’s"])
-def test_windows_1252_that_begins_far_down(read, line):
-    content = (("x" * 99 + "\n") * 3000 + line + "\n").encode("cp1252")
-    assert read("a.txt", content)[-1] == Record("line 3001", {"prompt": line})
-
-
 @given(st.text(st.characters(exclude_categories=["Cs", "Cc"]) | st.sampled_from("Ã©â€½×\x1b")))
 def test_utf_8_is_never_taken_for_another_encoding(tmp_path_factory, text):
     (path := tmp_path_factory.mktemp("utf8") / "a.txt").write_bytes(f"a{text}\n".encode())
     assert prompts_of(list(read_records(str(path), format="text"))) == [f"a{text}"]
-
-
-def test_utf_16_that_begins_with_no_mark_and_no_ascii_must_be_named(read):
-    content = "你好\n世界\n".encode("utf-16-le")
-    assert "--encoding" in read("a.txt", content)[-1].error
-    assert prompts_of(read("a.txt", content, encoding="utf-16-le")) == ["你好", "世界"]
 
 
 @pytest.mark.parametrize(
@@ -379,6 +377,9 @@ def test_utf_16_that_begins_with_no_mark_and_no_ascii_must_be_named(read):
         ("a.txt", "a\nb\ud800\nc\n".encode("utf-16", "surrogatepass"), {}, "read as 'utf-16'"),
         ("a.txt", "你好".encode("utf-16-be"), {"encoding": "utf-16"}, "true --encoding"),
         ("a.txt", "a", {"encoding": "klingon"}, "read as 'klingon'"),
+        ("a.txt", "\ufeffa", {"encoding": "cp1252"}, "mark is not that of cp1252"),
+        ("a.txt", b"a\x81", {"encoding": "cp1252"}, "0x81, which is not cp1252"),
+        ("a.jsonl", "{}", {"quoting": "csv"}, "--quoting does not apply"),
         ("a.txt", "a", {"encoding": "hex"}, "read as 'hex'"),
         ("a.parquet", "", {"encoding": "utf-8"}, "drop --format, --encoding"),
         ("a.txt", "a", {"delimiter": ";"}, "does not apply"),
@@ -439,18 +440,13 @@ def test_real_data_sets(data, name, opener):
 @pytest.mark.parametrize(
     ("name", "data", "expected"),
     [
-        ("a.csv", b"id,prompt\n1,Un caf\xe9", ["Un café"]),
         ("a.csv", b'id,prompt\n1,"a, b" \n"2" ,c\n', ["a, b", "c"]),
         ("a.csv", b'id,prompt\n1,say "a" | "b" \n', ['say "a" | "b" ']),
         ("a.csv", b'prompt\n"Go on\n"a, b"\n"c\n""d"""\n', [None, "a, b", 'c\n"d"']),
-        ("a.txt", b"Zo\xe9\x92s\nNestl\xe9\xae\n\xc9\x94", ["Zoé\u2019s", "Nestlé®", "É”"]),
         ("a.csv", b"prompt\na\n```\n", ["a"]),
         ("a.csv", b"prompt\na\n\x1a", ["a"]),
         ("a.tsv", b'id\tprompt\n1\t"Go on\n2\tb\n', [None, "b"]),
         ("a.jsonl", b'```\n{\n"prompt": "a"}\n// next\n{\n"prompt": "b"}\n```', ["a", "b"]),
-        ("a.txt", b"it\x92s\n" + "日本語 café\n".encode(), ["it\u2019s", None]),
-        ("a.txt", "Привет\n".encode("cp1251"), [None]),
-        ("a.txt", "こんにちは\n".encode("shift_jis"), [None]),
     ],
 )
 def test_a_slip_is_read_right_or_is_an_error_and_is_never_garbled(tmp_path, name, data, expected):

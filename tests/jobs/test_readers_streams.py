@@ -51,7 +51,8 @@ def test_a_fifo_in_any_encoding(tmp_path, encoding):
             file.write('id;prompt\r\n1;"é\r\nb"\r\n2;c\r\n'.encode(encoding))
 
     (thread := threading.Thread(target=feed, daemon=True)).start()
-    records = list(read_records(str(path), wanted=WANTED))
+    named = encoding if encoding in ("utf-16-le", "cp1252") else None  # the others have a mark
+    records = list(read_records(str(path), encoding=named, wanted=WANTED))
     thread.join()
     assert [(r.where, r.fields["prompt"]) for r in records] == [("line 2", "é\nb"), ("line 4", "c")]
 
@@ -106,7 +107,6 @@ def test_a_huge_row_with_no_sure_end_stops_the_file_early(tmp_path, name, before
 @pytest.mark.parametrize("indent", [None, 2])
 def test_an_array_is_not_held_in_memory(tmp_path, indent, monkeypatch):
     monkeypatch.setattr("fastgen._jobs.readers.text.HEAD", 1 << 16)
-    __import__("bs4")
     (path := tmp_path / "a.json").write_text(
         json.dumps([{"prompt": "x" * 4000}] * 2000, indent=indent)
     )

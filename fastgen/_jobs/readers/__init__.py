@@ -12,6 +12,7 @@ from fastgen._jobs.readers.record import Record
 from fastgen.errors import ConfigError
 
 FORMATS = ("jsonl", "json", "csv", "tsv", "parquet", "text")
+QUOTINGS = ("csv", "none")
 _ALIASES = {"ndjson": "jsonl", "tab": "tsv", "pq": "parquet", "txt": "text"}
 
 
@@ -21,6 +22,7 @@ def read_records(
     format: str | None = None,
     encoding: str | None = None,
     delimiter: str | None = None,
+    quoting: str | None = None,
     wanted: Collection[str] = (),
 ) -> Iterator[Record]:
     """Yields each row of `path` ("-" is stdin), with names spelled as in `wanted`."""
@@ -30,16 +32,21 @@ def read_records(
         with ExitStack() as stack:
             stream = text.opened(path, stack)
             if re.match(rb"PAR1[\0-\x08\x15]", stream.peek()) or "parquet" in (format, suffix):
-                if encoding or delimiter or format not in (None, "parquet"):
-                    raise ConfigError("this is Parquet: drop --format, --encoding and --delimiter")
+                if encoding or delimiter or quoting or format not in (None, "parquet"):
+                    raise ConfigError(
+                        "this is Parquet: drop --format, --encoding, --delimiter and --quoting"
+                    )
                 yield from objects.of_parquet(stream, names)
                 return
             first, pieces = text.peek(text.pieces(stream, encoding))
             named = suffix if suffix in FORMATS else _ALIASES.get(suffix, delimiter and "csv")
             if (kind := format or _recognise(first.lstrip(), named, names)) in ("csv", "tsv"):
-                yield from table.records(text.lines(pieces), names, delimiter, kind == "tsv")
-            elif delimiter is not None:
-                raise ConfigError(f"--delimiter does not apply to {kind}: pass --format csv")
+                yield from table.records(
+                    text.lines(pieces), names, delimiter, kind == "tsv", quoting
+                )
+            elif delimiter is not None or quoting:
+                flag = "--quoting" if quoting else "--delimiter"
+                raise ConfigError(f"{flag} does not apply to {kind}: pass --format csv")
             elif kind == "text":
                 for number, line in text.lines(pieces):
                     if (cause := text.fault(line)) or line.strip():

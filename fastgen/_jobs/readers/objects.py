@@ -103,7 +103,7 @@ def _record(where: str, cells: Iterable[tuple[str, Any]], wanted: frozenset[str]
             fields[plain(name)] = plain(value)
         except (ValueError, OverflowError, KeyError) as error:
             is_gap = isinstance(value, float) and name in DEMANDS  # as pandas writes no value
-            if (name in wanted and not is_gap) or not wanted or text.fault(name):
+            if (name in wanted and not is_gap) or not wanted or text.SURROGATE.search(name):
                 return Record(where, {}, f"in {name!r:.60}, {error}: mend or remove the value")
             fields[name] = None  # an image, say, or NaN for an empty cell, beside the prompt
     return Record(where, fields)

@@ -6,17 +6,21 @@ from collections.abc import Iterator
 from itertools import chain, islice
 
 from fastgen._jobs.readers.record import Record, fold, spell
-from fastgen._jobs.readers.text import MAX_ROW_BYTES, PIECE, Lines, fault, log, peek
+from fastgen._jobs.readers.text import MAX_ROW_BYTES, PIECE, Lines, fault, peek
 from fastgen.errors import ConfigError
 
 _DELIMITERS, _NONE = ",;\t|", "\0"
 _HINT = re.compile(r'"?sep=([^"\w\n])"?[,;\t]*$', re.IGNORECASE)
 _QUOTE = "a quote is not closed at its cell's end or within 16 MiB: close it, and double inner ones"
-_JOINED = "lines %d to %d are read as one quoted prompt: if they are several, quote each of them"
+_ONE_OR_SEVERAL = (
+    "lines {} to {} could be one row with a quoted cell, or several rows: pass --quoting csv "
+    "if a spreadsheet or a library wrote the file, or --quoting none if each line is a row as typed"
+)
+_Rows = Iterator[tuple[int, list[str]]]
 
 
 def records(
-    lines: Lines, wanted: frozenset[str], delimiter: str | None, tabs: bool
+    lines: Lines, wanted: frozenset[str], delimiter: str | None, tabs: bool, quoting: str | None
 ) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_ROW_BYTES))  # the whole process's
     delimiter = "\t" if delimiter in ("tab", "\\t") else delimiter
@@ -34,7 +38,13 @@ def records(
             break
     if held:
         mark = best[2] if best[1] > 1 or delimiter or tabs else _NONE  # one column keeps its commas
-        yield from _named(_rows(chain(held, lines), held[0][1], mark), wanted)
+        header, lines = held[0][1], chain(held, lines)
+        if quoting == "none":
+            rows: _Rows = ((number, _as_typed(line, mark)) for number, line in lines)
+        else:
+            bare = quoting is None and mark in ("\t", _NONE) and '"' not in header
+            rows = _rows(lines, header, mark, bare)
+        yield from _named(rows, wanted)
     elif first:
         cause = f"no column has a name that the job uses, in a file that begins {first!r:.60}"
         raise ConfigError(f"{cause}: add a header, or pass --prompt-field, --delimiter or --format")
@@ -56,7 +66,7 @@ def _judge(line: str, wanted: frozenset[str], choices: str) -> tuple[int, int, s
     return max(scores, key=lambda score: score[:2])
 
 
-def _named(rows: Iterator[tuple[int, list[str]]], wanted: frozenset[str]) -> Iterator[Record]:
+def _named(rows: _Rows, wanted: frozenset[str]) -> Iterator[Record]:
     header, usual = next(rows, (0, []))[1], 0
     names = spell(tuple(header), wanted)
     width = max((at for at, name in enumerate(header, 1) if name.strip()), default=0)
@@ -72,9 +82,18 @@ def _named(rows: Iterator[tuple[int, list[str]]], wanted: frozenset[str]) -> Ite
         yield Record(f"line {number}", {} if cause else fields, cause, textual=True)
 
 
-def _rows(lines: Lines, header: str, mark: str) -> Iterator[tuple[int, list[str]]]:
-    """A faulty row has no cells. TSV and a lone column are often unquoted: "Go," she said."""
-    marks, bare = header.count(mark), mark in ("\t", _NONE) and '"' not in header
+def _as_typed(line: str, mark: str) -> list[str]:
+    text = line.removesuffix("\n")
+    return [text] if mark == _NONE else text.split(mark)
+
+
+def _rows(lines: Lines, header: str, mark: str, bare: bool) -> _Rows:
+    """A faulty row has no cells.
+
+    A `bare` table may have been written with no quoting, as TSV and a lone column often are. Then
+    a quote may be text: "Go," she said.
+    """
+    marks = header.count(mark)
     padded = 0 < marks == header.count(mark + " ")
     dialect = csv.reader([], delimiter=mark, skipinitialspace=padded, strict=True).dialect
     again: list[tuple[int, str]] = []  # lines to read once more, from the end
@@ -91,7 +110,7 @@ def _rows(lines: Lines, header: str, mark: str) -> Iterator[tuple[int, list[str]
     for number, line in iter(following, None):
         held = [line]
         try:
-            rows = [next(csv.reader(feed(held), dialect)) or [""]]
+            cells = next(csv.reader(feed(held), dialect)) or [""]
         except csv.Error:
             if len(held) > 1 and (not bare or sum(map(len, held)) > MAX_ROW_BYTES):
                 raise ConfigError(f"on line {number}, {_QUOTE}") from None
@@ -99,11 +118,13 @@ def _rows(lines: Lines, header: str, mark: str) -> Iterator[tuple[int, list[str]
                 again.append((number, tidy))
                 continue
             again += reversed(list(enumerate(held[1:], number + 1)))
-            yield number, line.strip("\n").split(mark) if bare and line.count('"') % 2 == 0 else []
+            yield number, _as_typed(line, mark) if bare and line.count('"') % 2 == 0 else []
             continue
-        if bare and len(held) > 1 and '""' not in "".join(held):
-            if marks and all(part.count(mark) == marks for part in held):  # each is a whole row
-                rows = [part.strip("\n").split(mark) for part in held]
-            elif not marks:
-                log.warning(_JOINED, number, number + len(held) - 1)
-        yield from enumerate(rows, number)
+        # Only a program that quotes its cells doubles the quotes inside them.
+        may_be_typed = bare and len(held) > 1 and '""' not in "".join(held)
+        if not (may_be_typed and all(part.count(mark) == marks for part in held)):
+            yield number, cells
+        elif len(cells) == marks + 1:
+            raise ConfigError(_ONE_OR_SEVERAL.format(number, number + len(held) - 1))
+        else:
+            yield from enumerate((_as_typed(part, mark) for part in held), number)

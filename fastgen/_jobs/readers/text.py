@@ -1,9 +1,9 @@
 """The bytes of a file or a pipe, unpacked, as numbered lines."""
 
+import codecs
 import gzip
 import io
 import json
-import logging
 import re
 import sys
 from collections.abc import Iterator
@@ -13,13 +13,13 @@ from typing import Any
 
 from fastgen.errors import ConfigError
 
-log = logging.getLogger("fastgen")
 MAX_ROW_BYTES, PIECE, HEAD = 16 << 20, 1 << 16, 4 << 20
 _PACKED = rb"PK\x03\x04|\xd0\xcf\x11\xe0|\(\xb5/\xfd|\xfd7zXZ|BZh\d1AY|%PDF-|version https://git"
-_WESTERN = "the input is read as Windows-1252: if %r is wrong, pass --encoding"
-# A line that is all UTF-8, or a word in another alphabet, would be garbled as Windows-1252.
-_UTF8 = rb"[\xc2-\xc5\xce-\xdb][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\xf0-\xf4][\x80-\xbf]{3}"
-_FOREIGN = re.compile(rb"^[\0-\x7f]*((%b)[\0-\x7f]*)+$|[\x82\xa4-\xff]{4}" % _UTF8)
+_MARKS = codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE, codecs.BOM_UTF8, codecs.BOM_LE, codecs.BOM_BE
+SURROGATE = re.compile("[\ud800-\udfff]")  # what "surrogateescape" makes of an invalid byte
+# UTF-16 without a mark can be valid UTF-8, with a NUL beside each line break and ASCII character.
+_WIDE = re.compile("^.?\0|\0\n")
+_NAME_IT = "pass the file's own --encoding, such as cp1252, cp1250 or utf-16-le"
 Lines = Iterator[tuple[int, str]]
 
 
@@ -36,26 +36,33 @@ def opened(path: str, stack: ExitStack) -> io.BufferedReader:
 
 
 def pieces(stream: io.BufferedReader, encoding: str | None) -> Lines:
-    """Each line and its number, a long one in several pieces. Bad bytes wait there for `fault`."""
-    if guessed := encoding is None:
-        from bs4 import UnicodeDammit
-
-        # The sample ends with the first line that is not ASCII, and within no character.
-        start = next(re.finditer(rb"[\0-\x7f]*([^\n]*[\0-\x7f]|.\Z)?", stream.peek()))[0]
-        known = [json.detect_encoding(stream.peek()), "cp1252", "latin-1"]
-        encoding = UnicodeDammit(start + bytes(4 - len(start) % 4), known).original_encoding
-    if western := guessed and encoding in ("cp1252", "latin-1"):
-        encoding, text = "cp1252", start.rstrip()[-60:].decode("cp1252", "replace")
-        log.warning(_WESTERN, text.rpartition("\n")[2])
+    """Each line and its number, a long one in several pieces."""
+    mark = next(filter(stream.peek().startswith, _MARKS), b"")
+    encoding = encoding or json.detect_encoding(mark)  # without a mark, UTF-8
     try:
         file, number = io.TextIOWrapper(stream, encoding, "surrogateescape"), 1
+        if mark.decode(encoding, "replace") not in ("", "\ufeff"):
+            raise ConfigError(f"its byte-order mark is not that of {encoding}: drop --encoding")
         while (piece := file.readline(PIECE)) not in ("", "\x1a"):  # DOS tools end with Ctrl-Z
-            if western and _FOREIGN.search(raw := piece.encode("cp1252", "surrogateescape")):
-                piece = raw.decode("ascii", "surrogateescape")
+            _check_decoded(piece, number, encoding)
             yield number, piece.removeprefix("\ufeff")  # joined files have marks further down
             number += piece.endswith("\n")
     except (LookupError, UnicodeError):
         raise ConfigError(f"it cannot be read as {encoding!r}: pass its true --encoding") from None
+
+
+def _check_decoded(piece: str, number: int, encoding: str) -> None:
+    """One invalid byte puts the whole file in doubt, since other lines may be valid by chance."""
+    if not piece.isascii() and (invalid := SURROGATE.search(piece)):
+        byte = ord(invalid[0]) & 0xFF
+    elif number <= 2 and _WIDE.search(piece):
+        byte = 0
+    else:
+        return
+    name = encoding.removesuffix("-sig")
+    raise ConfigError(
+        f"line {number} has the byte {byte:#04x}, which is not {name} text: mend it, or {_NAME_IT}"
+    )
 
 
 def peek(pieces: Lines, skip: tuple[str, ...] = ()) -> tuple[str, Lines]:
@@ -78,6 +85,6 @@ def lines(pieces: Lines) -> Lines:
 def fault(row: str) -> str | None:
     if len(row.removesuffix("\n").encode(errors="replace")) > MAX_ROW_BYTES:
         return "the row is over 16 MiB: shorten it, or split it into several"
-    if ("\0" in row or not row.isascii()) and (bad := re.search("[\0\ud800-\udfff]", row)):
-        return f"byte {ord(bad[0]) & 0xFF:#04x} is not text: mend it, or pass the file's --encoding"
+    if "\0" in row:
+        return "byte 0x00 is not text: remove it, or pass the file's --encoding"
     return None

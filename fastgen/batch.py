@@ -24,11 +24,15 @@ class Summary:
 
     Attributes:
         rows: The input's rows.
-        errors: How many of those were bad, and have an `error` in the output.
+        errors: How many of those were bad or had a sample that failed, and so have an `error`
+            in the output.
         computed: The answers that this run worked out, each a line of the output.
         reused: The answers that earlier runs had finished.
         stats: This run's phases.
         row_settings: The fields that were read as some row's own settings.
+        cut: The answers in the output that a limit on tokens ended, each choice of an OpenAI
+            row counted.
+        choice_mass: The mean of the output's `choice_mass`, or None if no line has one.
     """
 
     rows: int
@@ -37,6 +41,8 @@ class Summary:
     reused: int
     stats: Stats
     row_settings: tuple[str, ...] = ()
+    cut: int = 0
+    choice_mass: float | None = None
 
 
 def run(
@@ -48,6 +54,7 @@ def run(
     format: str | None = None,
     encoding: str | None = None,
     delimiter: str | None = None,
+    quoting: Literal["csv", "none"] | None = None,
     limit: int | None = None,
     prompt_field: str | None = None,
     id_field: str | None = None,
@@ -59,7 +66,7 @@ def run(
     keep: Sequence[str] = (),
     rename: Mapping[str, str] | None = None,
     truncate: Literal["left", "right"] | None = None,
-    row_settings: bool = True,
+    row_settings: bool | None = None,
     overwrite: bool = False,
     ray: str | None = None,
     replicas: int | None = None,

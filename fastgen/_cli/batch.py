@@ -2,15 +2,17 @@
 
 import argparse
 import logging
-import re
 import signal
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from fastgen._cli import flags
 from fastgen._cluster import connection
 from fastgen._jobs.job import RowSettings
 from fastgen.errors import ConfigError
+
+if TYPE_CHECKING:
+    from fastgen.batch import Summary
 
 log = logging.getLogger("fastgen")
 
@@ -34,7 +36,7 @@ def run(given: argparse.Namespace) -> int:
         raise ConfigError("the answers need a file: add -o OUT.jsonl")
     connection.check(given.ray, given.ranks, given.replicas)
     from fastgen import batch
-    from fastgen._jobs import launch, plan, rows
+    from fastgen._jobs import launch, plan
 
     args, engine, reading = flags.gen_args(given), flags.settings(given), _reading(given)
     args = replace(args, adapter=getattr(given, "adapter", args.adapter))  # "" is a choice too
@@ -58,21 +60,30 @@ def run(given: argparse.Namespace) -> int:
         log.info("%s", phase.show())
     for line in summary.stats._footprint():
         log.info("%s", line)
+    _report(summary, given.output)
+    return int(summary.errors > 0)
+
+
+def _report(summary: "Summary", output: str) -> None:
     if summary.row_settings:
-        log.warning("%s", rows.read_as_settings(summary.row_settings))
+        log.info("fields that were read as settings: %s", ", ".join(summary.row_settings))
+    if summary.choice_mass is not None:
+        log.info(
+            f"the model gave the labels {summary.choice_mass:.1%} of its probability, on average"
+        )
+    if summary.cut:
+        count = "1 answer was" if summary.cut == 1 else f"{summary.cut:,} answers were"
+        log.warning("%s cut off by --max-tokens or the context (finish_reason: length)", count)
     log.info(
         f"{summary.rows:,} rows, {summary.errors:,} of them bad; {summary.computed:,} new answers "
-        f"and {summary.reused:,} earlier ones are in {given.output}"
+        f"and {summary.reused:,} earlier ones are in {output}"
     )
-    return int(summary.errors > 0)
 
 
 def _reading(given: argparse.Namespace) -> dict[str, Any]:
     reading = flags.settings(given, RowSettings)
-    if "template" in reading:  # a line break is awkward to type in a shell
-        reading["template"] = re.sub(
-            r"\\([n\\])", lambda m: m[1].replace("n", "\n"), given.template
-        )
+    if "template" in reading:
+        reading["template"] = flags.unescaped(given.template)
     return reading
 
 

@@ -6,7 +6,6 @@ torchrun refuses a script's flag that abbreviates one of its own, such as `--n` 
 import argparse
 import logging
 import re
-from dataclasses import replace
 from typing import Any
 
 from fastgen._base.options import Options
@@ -14,6 +13,8 @@ from fastgen._base.settings import declared
 from fastgen._text.load import read_text
 from fastgen.config import GenArgs
 from fastgen.errors import ConfigError
+
+_ESCAPES = {r"\n": "\n", r"\\": "\\"}
 
 
 class _Named(argparse.Action):
@@ -47,7 +48,8 @@ def add_settings(parser: argparse.ArgumentParser, title: str, owner: type, *name
             continue
         how: dict[str, Any] = {"help": each.help}
         if each.kind is bool:
-            how["action"] = argparse.BooleanOptionalAction if each.default else "store_true"
+            has_negative = each.default is not False
+            how["action"] = argparse.BooleanOptionalAction if has_negative else "store_true"
         else:
             how["metavar"] = each.metavar or {int: "N", float: "X"}.get(each.kind)
             how["choices"] = each.choices or None
@@ -89,18 +91,28 @@ def options(given: argparse.Namespace) -> Options:
 
 
 def gen_args(given: argparse.Namespace) -> GenArgs:
-    return replace(GenArgs(**settings(given, GenArgs)), adapter=default_adapter(given))
+    values = settings(given, GenArgs)
+    values["adapter"] = default_adapter(given)
+    if "stop" in values:
+        values["stop"] = [unescaped(text) for text in values["stop"]]
+    return GenArgs(**values)
+
+
+def unescaped(text: str) -> str:
+    """A line break is awkward to type in a shell. Other backslashes stay, for code and LaTeX."""
+    return re.sub(r"\\[n\\]", lambda escape: _ESCAPES[escape[0]], text)
 
 
 def warn_of_escapes(given: argparse.Namespace) -> None:
-    """A shell passes `\\n` on as two characters, and so it stays, since code may hold those."""
-    for stop in filter(re.compile(r"\\[nrt]").search, getattr(given, "stop", ())):
-        logging.getLogger("fastgen").warning(
-            "--stop '%s' looks for a backslash and a letter: for a line break or a tab, "
-            "write --stop $'%s' in bash or zsh",
-            stop,
-            stop,
-        )
+    """`\\t` stays two characters, as in `\\text`, which surprises whoever meant a tab."""
+    for stop in getattr(given, "stop", ()):
+        if {r"\t", r"\r"}.intersection(re.findall(r"\\.", stop)):
+            logging.getLogger("fastgen").warning(
+                "--stop '%s' looks for a backslash and a letter: for a tab or a carriage return, "
+                "write --stop $'%s' in bash or zsh",
+                stop,
+                stop,
+            )
 
 
 def refuse(conflicts: dict[str, Any]) -> None:

@@ -41,18 +41,11 @@ def read(
     settings = ({"adapter": body.model} if body.model in adapters else {}) | body.settings()
     settings = demands.freed(settings, given.get("response_format"))
     if isinstance(body, ChatBody):
-        pairs = zip(body.messages, read_messages(body.messages), strict=True)
-        messages = [_empty_fields(raw) | message.fields() for raw, message in pairs]
+        messages = [message.fields() for message in read_messages(body.messages)]
         return [messages], None, settings, request, body.chat_fields()
-    # Only where they are set, so that the digests of earlier jobs' rows hold.
     more = {"echo": body.echo, "prompts": len(body.prompts) > 1}
     request |= {key: value for key, value in more.items() if value}
     return body.prompts, body.suffix or None, settings, request, {}
-
-
-def _empty_fields(message: dict[str, Any]) -> dict[str, Any]:
-    """They mean nothing, but the digests of earlier jobs' rows cover them."""
-    return {key: value for key, value in message.items() if value in (None, [])}
 
 
 def answer(

@@ -1,6 +1,6 @@
 """A row's demands on its answer: a constraint, tools, and the form of its conversation.
 
-Only what asks for something is kept, so that the digests of other rows hold.
+Only what asks for something is kept, so that two spellings of one row have one digest.
 """
 
 import json
@@ -92,7 +92,7 @@ def unpadded(value: Any) -> Any:
 
 
 def unpadded_calls(prompt: Any) -> Any:
-    """A message's own nulls stay, since the digests of earlier jobs' rows cover them."""
+    """A message's own nulls can stay, since `read_messages` passes over them."""
     return [_unpadded_at(m, ["tool_calls"]) for m in prompt] if isinstance(prompt, list) else prompt
 
 

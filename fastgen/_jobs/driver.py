@@ -1,7 +1,6 @@
 """Hands a worker what is missing, and writes what comes back in the input's order."""
 
 import hashlib
-import logging
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -15,8 +14,8 @@ from fastgen._jobs.lines import digest
 from fastgen._jobs.output import Output
 from fastgen._jobs.progress import Progress
 from fastgen._jobs.rows import Row
+from fastgen._jobs.tally import Tally
 
-log = logging.getLogger("fastgen")
 IDLE_SECONDS = 0.02
 # Saving stalls the engine, so a slow disk is written less often: 2% of the time, within bounds.
 SAVE_SHARE, SOONEST_SAVE, LATEST_SAVE = 0.02, 0.5, 3.0
@@ -32,6 +31,7 @@ class _Unwritten:
     samples: range
     missing: int = 0
     error: bytes | None = None  # the digest of the line that stands in for the samples
+    failures: dict[int, bytes] | None = None  # the digest of the line of each sample that failed
 
 
 class Driver:
@@ -43,16 +43,18 @@ class Driver:
         ledger: Ledger,
         output: Output,
         progress: Progress,
+        tally: Tally,
         commit: Callable[[], None],
         record: Callable[[dict[str, Any]], None],
     ) -> None:
         self._step, self._progress, self._commit = step, progress, commit
         self._ledger, self._output, self._record = ledger, output, record
+        self._tally = tally
         self._answered = hashlib.sha256()  # of the rows whose answers are in the output
         self._unwritten: deque[_Unwritten] = deque()
         self._running: dict[int, tuple[Row, _Unwritten]] = {}
         self._huge: dict[int, int] = {}  # the size of each huge row that is running
-        self._ended = self._excused = False
+        self._ended = False
         self._done = self._earlier = 0.0  # in rows, of which a sample is a part
         self.rows = self.errors = self.computed = self.reused = self.tokens = 0
         self.first_error: tuple[int, str] | None = None
@@ -102,9 +104,7 @@ class Driver:
         self.rows += 1
         self.fingerprint.update(row.digest)
         finished = self._ledger.finished(row.position)
-        if row.task and row.unsupported and finished:
-            self._excuse(row)
-        task = None if row.error else row.task
+        task = row.task
         samples = range(task.samples[0], task.samples[-1] + 1) if task else range(0)
         self._unwritten.append(entry := _Unwritten(row.position, row.digest, samples))
         if task is None:
@@ -120,22 +120,13 @@ class Driver:
         self._running[row.position] = row, entry
         return task
 
-    def _excuse(self, row: Row) -> None:
-        """An answer is never dropped, though it was given without heed to one of the fields."""
-        if not self._excused:
-            log.warning(
-                "%s was answered without regard to a field that fastgen does not support (%s): "
-                "such rows keep their answers, unless you start again with --overwrite",
-                row.where,
-                row.unsupported,
-            )
-        row.error, self._excused = None, True
-
     def _take(self, result: Result) -> None:
         row, entry = self._running[result.position]
         if result.error is None:
             self._ledger.add(row.position, result.sample, row.digest, result.line)
             self.computed += 1
+        elif result.alone:
+            self._fail_sample(row, entry, result.sample, result.error)
         elif row.error is None:
             row.error = result.error
             self._fail(row, entry)
@@ -146,23 +137,46 @@ class Driver:
             self._huge.pop(row.position, None)
 
     def _fail(self, row: Row, entry: _Unwritten) -> None:
-        self._ledger.add(row.position, ERROR, b"", line := row.error_line())
+        line = row.error_line()
+        self._ledger.add(row.position, ERROR, None, line)
+        self._count_error(row, entry, f"{row.where}: {row.error}")
         entry.error = digest(line)
-        self.errors += 1
+
+    def _fail_sample(self, row: Row, entry: _Unwritten, sample: int, error: str) -> None:
+        line = row.failed_sample_line(sample, error)
+        self._ledger.add(row.position, sample, None, line)
+        self._count_error(row, entry, f"{row.where}: {error}")
+        entry.failures = entry.failures or {}
+        entry.failures[sample] = digest(line)
+
+    def _count_error(self, row: Row, entry: _Unwritten, message: str) -> None:
+        if entry.error is None and not entry.failures:  # a row counts once
+            self.errors += 1
         if self.first_error is None or row.position < self.first_error[0]:
-            self.first_error = row.position, f"{row.where}: {row.error}"
+            self.first_error = row.position, message
 
     def _save(self, last: bool = False) -> None:
-        ledger, unwritten = self._ledger, self._unwritten
         self._commit()
-        while unwritten and not unwritten[0].missing:
-            entry = unwritten.popleft()
-            if entry.error is not None:
-                self._output.write(ledger.error_line(entry.position, entry.error))
-            else:
-                self._answered.update(entry.row_digest)
-                for line in ledger.lines(entry.position, entry.samples):
-                    self._output.write(line)
+        while self._unwritten and not self._unwritten[0].missing:
+            self._write(self._unwritten.popleft())
         self._output.sync(last)
         if seal := self._output.seal():
             self._record(seal | {"answered": self._answered.hexdigest()[:32]})
+
+    def _write(self, entry: _Unwritten) -> None:
+        ledger, position = self._ledger, entry.position
+        if entry.error is not None:
+            self._output.write(ledger.error_line(position, ERROR, entry.error))
+            return
+        failures = entry.failures or {}
+        answered = [sample for sample in entry.samples if sample not in failures]
+        if answered:
+            self._answered.update(entry.row_digest)
+        answers = ledger.lines(position, answered)
+        for sample in entry.samples:
+            if sample in failures:
+                line = ledger.error_line(position, sample, failures[sample])
+            else:
+                line = next(answers)
+                self._tally.add(line)
+            self._output.write(line)

@@ -1,6 +1,7 @@
 """A task's tokens and settings. It needs the tokenizer, and no weights."""
 
 from dataclasses import replace
+from datetime import datetime
 from functools import partial
 from itertools import count
 from os.path import commonprefix
@@ -9,7 +10,7 @@ from typing import Any
 
 from fastgen._base import checks
 from fastgen._checkpoint import open_checkpoint
-from fastgen._checkpoint.model_args import ModelArgs
+from fastgen._checkpoint.model_args import ModelArgs, default_context
 from fastgen._engine.messages import Ask
 from fastgen._jobs.demands import constrains, conversation
 from fastgen._jobs.job import Job, Task
@@ -48,7 +49,7 @@ class Encoder:
     def __init__(self, job: Job, prompter: Prompter, model: ModelArgs) -> None:
         self._job, self._prompter, self._vocab = job, prompter, model.vocab_size
         # The cache's size plays no part: it may differ from one run to the next.
-        self.context = job.engine.max_seq_len or model.max_seq_len
+        self.context = job.engine.max_seq_len or default_context(model)
         self._usual = checked_args(job.args, self._vocab)
 
     def asks(self, task: Task) -> list[Ask]:
@@ -68,7 +69,8 @@ class Encoder:
         return min(len(ask.prompt.ids) + ask.args.gen_length, self.context)
 
     def _ask(self, task: Task, given: Any, args: GenArgs) -> Ask:
-        options = read_options(task.chat_fields)
+        date = datetime.fromisoformat(task.chat_date) if task.chat_date else None
+        options = replace(read_options(task.chat_fields), date=date)
         prompt = self._prompt(task, given, options)
         checks.token_ids("the prompt", prompt.ids, self._vocab)
         if not prompt.ids:

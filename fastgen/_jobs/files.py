@@ -1,7 +1,6 @@
 """A job's output, ledger and manifest: whether they belong together, at first and as it runs."""
 
 import logging
-from contextlib import ExitStack, closing
 from itertools import count, islice
 from pathlib import Path
 
@@ -18,10 +17,9 @@ _MOVE = "move it away, and run again"
 class Files:
     """Holding the output's lock is what entitles a job to the two names beside it."""
 
-    def __init__(self, path: Path, stack: ExitStack) -> None:
-        self.output = stack.enter_context(closing(Output(path)))
-        self.ledger = stack.enter_context(closing(Ledger(_beside(path, "ledger"))))
-        self._manifest_path = _beside(path, "manifest.json")
+    def __init__(self, output: Output, ledger_path: Path, manifest_path: Path) -> None:
+        self.output, self.ledger = output, Ledger(ledger_path)
+        self._manifest_path = manifest_path
         # The last two, since a signal may fall between a write and its note.
         self._manifests = [self._found_manifest()] * 2
 
@@ -32,6 +30,8 @@ class Files:
             raise self._without_manifest("is damaged")
         if ledger.damaged:
             raise self.damaged_ledger()
+        if old and ledger.version < old.version:
+            raise ConfigError(f"{ledger.path} is out of date: {_MOVE}")
         if not output.size:
             return old
         output.starts = starts(old.settings.get("rename") if old else None)
@@ -72,6 +72,15 @@ class Files:
         if self._found_manifest() != self._manifests[-1]:
             self.record(manifest)
 
+    def move_to(self, ledger_path: Path, manifest_path: Path) -> None:
+        if self.ledger.path != ledger_path:
+            self.ledger.move(ledger_path)
+        if self._manifest_path != manifest_path:
+            self._manifest_path = self._manifest_path.rename(manifest_path)
+
+    def close(self) -> None:
+        self.ledger.close()
+
     def _reclaim(self, path: Path) -> None:
         if not path.exists():
             log.warning("%s was removed while the job ran, and is written again", path)
@@ -111,9 +120,7 @@ class Files:
         )
 
 
-def _beside(output: Path, ending: str) -> Path:
-    """Hidden, or `datasets.load_dataset` would read it as rows. An older job's is in plain view."""
-    hidden, plain = output.with_name(f".{output.name}.{ending}"), Path(f"{output}.{ending}")
-    if output.name.startswith(".") and not (output.is_file() and output.stat().st_size):
-        return hidden  # its plain name would be another output's hidden one
-    return plain if plain.exists() and not hidden.exists() else hidden
+def side_paths(output: Path) -> tuple[Path, Path]:
+    """The ledger's and the manifest's. They are hidden, or `datasets` would read them as rows."""
+    hidden = output.with_name(f".{output.name}")
+    return Path(f"{hidden}.ledger"), Path(f"{hidden}.manifest.json")

@@ -3,15 +3,16 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 from fastgen._base.constraints import KINDS
 from fastgen._base.gguf_files import is_gguf, parts_of
-from fastgen._base.options import DEFAULT_DENSITY, Options
+from fastgen._base.options import Options
 from fastgen._base.settings import declared
 from fastgen._checkpoint import hub, huggingface, meta
+from fastgen._jobs.hashing import file_digest
 from fastgen._jobs.job import Job, RowSettings
 from fastgen._text.load import settings_of, side_files, tokenizer_of
 from fastgen.config import GenArgs, checked_args
@@ -21,25 +22,26 @@ _CONFIGS = (
     "config.json", "params.json", "generation_config.json", "quantize_config.json",
     "quant_config.json",
 )  # fmt: skip
-_WHOLE_BYTES, _BLOCK_BYTES, _FEWEST_BLOCKS, _BYTES_PER_BLOCK = 32 << 20, 4096, 512, 16 << 20
+Digester = Callable[[Path], str]
 
 
-def of_model(options: Options, folder: Path) -> dict[str, str]:
+def of_model(options: Options, folder: Path, of_file: Digester = file_digest) -> dict[str, str]:
     """A digest of each file that the engine may read."""
     tokenizer = tokenizer_of(folder, options.tokenizer_path)
     try:
         if is_gguf(folder):
-            found = _of_gguf(folder)
+            found = _of_gguf(folder, of_file)
         else:
             names = [*_weights(folder), *_CONFIGS, *side_files(folder, tokenizer)]
-            found = _of_folder(folder, names)
-        found["tokenizer"] = (_of_header if is_gguf(tokenizer) else _of_file)(tokenizer)
+            found = _of_folder(folder, names, of_file)
+        found["tokenizer"] = (_of_header if is_gguf(tokenizer) else of_file)(tokenizer)
         home = settings_of(tokenizer)
-        for name, value in _of_folder(home, side_files(home, tokenizer)).items():
+        for name, value in _of_folder(home, side_files(home, tokenizer), of_file).items():
             if found.setdefault(name, value) != value:  # both folders have a file of this name
                 found[f"tokenizer: {name}"] = value
         for name, path in options.lora.items():
-            files = _of_folder(hub.locate_adapter(path), [hub.ADAPTER_CONFIG, *hub.ADAPTER_FILES])
+            names = [hub.ADAPTER_CONFIG, *hub.ADAPTER_FILES]
+            files = _of_folder(hub.locate_adapter(path), names, of_file)
             found |= {f"adapter {name}: {file}": value for file, value in files.items()}
     except OSError as error:
         raise CheckpointError(
@@ -64,8 +66,6 @@ def of_settings(job: Job) -> dict[str, Any]:
         and name != "n"  # more samples may be asked for
         and (name, value) not in (("offload", "layers"), ("kv_dtype", "auto"))
     }
-    if job.engine.offload == "sparse":
-        changed.setdefault("mlp_density", DEFAULT_DENSITY)
     changed |= {name: _of_constraint(changed[name]) for name in KINDS if name in changed}
     text = json.dumps(changed | {"seed": job.args.seed}, default=str)
     return json.loads(text, parse_constant=str)
@@ -85,13 +85,13 @@ def _weights(folder: Path) -> list[str]:
     return meta.shard_files(names)
 
 
-def _of_gguf(first: Path) -> dict[str, str]:
+def _of_gguf(first: Path, of_file: Digester) -> dict[str, str]:
     parts = enumerate(map(first.with_name, parts_of(first.name)), 1)
-    return {"GGUF header": _of_header(first)} | {f"GGUF part {i}": _of_file(p) for i, p in parts}
+    return {"GGUF header": _of_header(first)} | {f"GGUF part {i}": of_file(p) for i, p in parts}
 
 
 def _of_header(path: Path) -> str:
-    """Whole, since tools change a setting or a template in place."""
+    """It holds the tokenizer and the chat template."""
     from fastgen._base.gguf_header import read_header  # this imports the gguf package
 
     size = read_header(path).size
@@ -99,20 +99,6 @@ def _of_header(path: Path) -> str:
         return hashlib.sha256(file.read(size)).hexdigest()[:32]
 
 
-def _of_folder(folder: Path, names: Iterable[str]) -> dict[str, str]:
+def _of_folder(folder: Path, names: Iterable[str], of_file: Digester) -> dict[str, str]:
     paths = (folder / name for name in dict.fromkeys(names))
-    return {path.name: _of_file(path) for path in paths if path.is_file()}
-
-
-def _of_file(path: Path) -> str:
-    """Reads a small file whole, and blocks from all over a large one."""
-    with path.open("rb", buffering=0) as file:
-        size = os.fstat(file.fileno()).st_size
-        if size <= _WHOLE_BYTES:
-            return hashlib.file_digest(file, "sha256").hexdigest()[:32]
-        digest = hashlib.sha256(b"%d" % size)
-        blocks = max(_FEWEST_BLOCKS, size // _BYTES_PER_BLOCK)
-        for index in range(blocks + 1):
-            offset = (size - _BLOCK_BYTES) * index // blocks
-            digest.update(os.pread(file.fileno(), _BLOCK_BYTES, offset))
-        return digest.hexdigest()[:32]
+    return {path.name: of_file(path) for path in paths if path.is_file()}

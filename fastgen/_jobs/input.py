@@ -2,12 +2,15 @@
 
 import json
 import os
+import pickle
 import queue
 import sqlite3
+import tempfile
 import threading
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from itertools import count, islice
+from pathlib import Path
 from typing import Any
 
 from fastgen._base import checks
@@ -16,6 +19,7 @@ from fastgen._jobs.readers import Record, read_records
 from fastgen._jobs.rows import Interpreter, Row
 
 WINDOW_ROWS, WINDOW_CHARACTERS = 1024, 16 << 20
+_READING = ("format", "encoding", "delimiter", "quoting")
 _PREFIX_LENGTHS = [64 << shift for shift in range(11)]
 
 
@@ -23,6 +27,7 @@ class Input:
     def __init__(self, job: Job) -> None:
         self._job, self._interpreter = job, Interpreter(job)
         self.is_file = job.input != "-" and os.path.isfile(job.input)
+        self.last_record = Record("", {})  # from which `rows` made its latest row
 
     @property
     def unseen(self) -> list[str]:
@@ -35,7 +40,7 @@ class Input:
         return tuple(self._interpreter.settings_met)
 
     def records(self) -> Iterator[Record]:
-        how = {name: getattr(self._job, name) for name in ("format", "encoding", "delimiter")}
+        how = {name: getattr(self._job, name) for name in _READING}
         records = read_records(self._job.input, **how, wanted=self._interpreter.wanted)
         return islice(records, self._job.limit)
 
@@ -49,14 +54,39 @@ class Input:
                 if record is None:
                     yield None
                     continue
+                self.last_record = record
                 row = self._interpreter.row(next(positions), record)
                 key = str(row.id).encode(errors="surrogatepass")
                 insert = "INSERT OR IGNORE INTO ids VALUES (?, ?)"
                 if row.task and not ids.execute(insert, (key, row.where)).rowcount:
                     (place,) = ids.execute("SELECT place FROM ids WHERE id = ?", (key,)).fetchone()
-                    row.error = f"{place} has the id {checks.brief(row.id)} too: make ids unique"
+                    row.error = (
+                        f"{place} has the id {checks.brief(row.id)} too: make ids unique, "
+                        "or number the rows with --id-field ''"
+                    )
                     row.task, row.digest = None, b""
                 yield row
+
+
+class Spool:
+    """Holds rows on disk that are needed twice, since a pipe can be read only once."""
+
+    def __init__(self, folder: Path) -> None:
+        self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+
+    def saving(self, rows: Iterator[Row]) -> Iterator[Row]:
+        for row in rows:
+            pickle.dump(row, self._file)
+            yield row
+
+    def saved(self) -> Iterator[Row]:
+        end = self._file.tell()
+        self._file.seek(0)
+        while self._file.tell() < end:
+            yield pickle.load(self._file)
+
+    def close(self) -> None:
+        self._file.close()
 
 
 class Window:
@@ -90,6 +120,18 @@ class Window:
             return [first.setdefault((adapter, start), task.position) for start in starts]
 
         return [task for _, task in sorted(self._tasks, key=ancestry)]
+
+
+def read_ahead(rows: Iterator[Row]) -> list[Row]:
+    """As many as one window holds."""
+    window, found = Window(), []
+    for row in islice(rows, WINDOW_ROWS):
+        found.append(row)
+        if row.task:
+            window.add(row.task)
+        if window.full:
+            break
+    return found
 
 
 def kinship(one: Task, other: Task) -> int:

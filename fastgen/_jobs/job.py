@@ -8,7 +8,7 @@ from typing import Any, Literal, Protocol
 
 from fastgen._base.options import Options
 from fastgen._base.settings import setting
-from fastgen._jobs.readers import FORMATS
+from fastgen._jobs.readers import FORMATS, QUOTINGS
 from fastgen.config import GenArgs
 from fastgen.stats import Stats
 
@@ -21,15 +21,18 @@ class RowSettings:
 
     format: str | None = _reading("of the input (default: by name and content)", choices=FORMATS)
     encoding: str | None = _reading(
-        "of the input, such as cp1251 (default: detected)", metavar="NAME"
+        "of the input, such as cp1252 (default: UTF-8, or by its byte-order mark)", metavar="NAME"
     )
     delimiter: str | None = _reading("between a table's cells (default: detected)", metavar="CHAR")
+    quoting: str | None = _reading(
+        "whether a table's quotes enclose cells or are text (default: detected)", choices=QUOTINGS
+    )
     limit: int | None = setting(
         None, int, "answer only the first N rows", 1, sys.maxsize, changes_results=False
     )
     prompt_field: str | None = setting(None, str, "the field that holds the prompt", metavar="NAME")
     id_field: str | None = setting(
-        None, str, "the field that names a row (default: id)", metavar="NAME"
+        None, str, "the field that names a row; '' is its position (default: id)", metavar="NAME"
     )
     template: str | None = setting(
         None, str, r"a prompt made of fields, such as 'Q: {question}\nA:'", metavar="TEXT"
@@ -49,7 +52,12 @@ class RowSettings:
     truncate: str | None = setting(
         None, str, "cut a prompt that is too long, at this end", choices=("left", "right")
     )
-    row_settings: bool = setting(True, bool, "read fields such as n and seed as a row's settings")
+    row_settings: bool | None = setting(
+        None,
+        bool,
+        "whether fields such as n and seed are a row's settings (default: stop at one, and ask)",
+        changes_results=False,  # the rows themselves are compared
+    )
 
 
 @dataclass(frozen=True)
@@ -79,6 +87,7 @@ class Task:
     # The lines wanted. One that holds all of a row's samples goes by the index of the last.
     samples: list[int]
     chat: str = ""  # the JSON of its tools and the like: a digest would sort an object's keys
+    chat_date: str | None = None  # the job's, in ISO 8601, for a template that writes the date
 
     @property
     def chat_fields(self) -> dict[str, Any]:
@@ -102,6 +111,7 @@ class Result:
     sample: int
     line: bytes = b""
     error: str | None = None
+    alone: bool = False  # whether the error spares the row's other samples
 
 
 @dataclass(frozen=True, slots=True)

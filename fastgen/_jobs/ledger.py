@@ -3,6 +3,9 @@
 A line is committed here before it goes to the output. So the output can always be built again, and
 a line in it that the ledger does not know is someone else's. Once a job is complete the ledger
 keeps only digests, and takes the lines back from the output if the job is run again.
+
+A line with a `row_digest` is finished work. One without, such as an error, is only known to be the
+job's own: each run does its sample again.
 """
 
 import os
@@ -15,8 +18,8 @@ from fastgen._jobs.lines import digest, sample_of
 from fastgen._jobs.manifest import later_version
 from fastgen.errors import ConfigError
 
-APPLICATION, VERSION = 0x66617374, 1
-ERROR = -1  # in place of a sample. An error is not finished work: each run tries the row again.
+APPLICATION, VERSION = 0x66617374, 2
+ERROR = -1  # in place of a sample, for the line of a bad row
 _SCHEMA = f"""
 BEGIN;
 PRAGMA application_id = {APPLICATION};
@@ -27,8 +30,10 @@ CREATE TABLE lines (
 );
 COMMIT;
 """
+_FINISHED = "sample >= 0 AND row_digest IS NOT NULL"
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
 _INSERT = "INSERT OR REPLACE INTO lines VALUES (?, ?, ?, ?, ?)"
+_IN_ORDER = "ORDER BY position, sample, digest"
 _HEADER_BYTES = 100  # SQLite's, which counts the commits
 MOST_PENDING_BYTES = 16 << 20
 
@@ -48,7 +53,8 @@ class Ledger:
     def __init__(self, path: Path) -> None:
         self.path, self.last = path, -1  # the last position that earlier runs finished work for
         self.absent = self.damaged = False
-        self._pending: list[tuple[int, int, bytes, bytes, bytes]] = []
+        self.version = VERSION
+        self._pending: list[tuple[int, int, bytes, bytes | None, bytes]] = []
         self._pending_bytes = 0
         self._db = sqlite3.connect(path if path.exists() else "")
         try:
@@ -71,16 +77,50 @@ class Ledger:
         """In place of an absent ledger. Lines after the first `sealed` are no finished work."""
         position = -1
         for index, line in enumerate(output):
-            first, sample = sample_of(line) if index < sealed else (True, None)
+            first, sample, is_answer = sample_of(line) if index < sealed else (True, None, False)
             position += first
-            values = position, ERROR if sample is None else sample, digest(line), b"", line
-            self._db.execute(_INSERT, values)
-            self.last = self.last if sample is None else position
+            key = position, ERROR if sample is None else sample
+            self._db.execute(_INSERT, (*key, digest(line), b"" if is_answer else None, line))
+            self.last = position if is_answer else self.last
 
     def adopt(self, position: int, row_digest: bytes) -> None:
         """Completes `rebuild`, since a line does not tell what its row was."""
-        query = "UPDATE lines SET row_digest = ? WHERE position = ?"
+        query = f"UPDATE lines SET row_digest = ? WHERE position = ? AND {_FINISHED}"
         self._db.execute(query, (row_digest, position))
+
+    def restamp(self, row_digests: Iterable[tuple[int, bytes | None]]) -> None:
+        """Gives each position's answers a new row digest, and the file this version, at once.
+
+        With None, they are finished work no more.
+        """
+        query = f"UPDATE lines SET row_digest = ?2 WHERE position = ?1 AND {_FINISHED}"
+        with self._writing():
+            if not self._db.in_transaction:
+                self._db.execute("BEGIN")
+            self._db.executemany(query, row_digests)
+            self._db.execute(f"PRAGMA user_version = {VERSION}")
+        if self.absent:
+            self.copy_home()
+        self.absent, self.version, self.last = False, VERSION, self._last_finished()
+
+    def move(self, path: Path) -> None:
+        if self.path.exists():
+            self.path.rename(path)
+        self.path = path
+        if not self.absent:  # SQLite would go on naming its journal after the old path
+            self.close()
+            self._db = sqlite3.connect(path)
+
+    def unwritten(self, output: Iterable[bytes]) -> Iterator[bytes]:
+        """The answers that wait for an earlier row, and so are not in the output."""
+        written = (key for key, _ in self._matched(output))
+        upcoming = next(written, None)
+        query = f"SELECT rowid, CAST(line AS BLOB), {_FINISHED} FROM lines {_IN_ORDER}"
+        for key, line, is_answer in self._db.execute(query):
+            if key == upcoming:
+                upcoming = next(written, None)
+            elif is_answer and line:
+                yield line
 
     def begin(self, output: Iterable[bytes] | None) -> None:
         """Takes back the lines of `output`. None forgets everything."""
@@ -89,7 +129,7 @@ class Ledger:
             self.close()
             self._remove()
             self._connect(self.path)
-            self.last, self._left = -1, self._mark()
+            self.last, self.version, self._left = -1, VERSION, self._mark()
             return
         restore = "UPDATE lines SET line = ?2 WHERE rowid = ?1 AND line IS NULL"
         with self._writing():
@@ -114,19 +154,19 @@ class Ledger:
         """For each sample that an earlier run finished, the digest that its row had."""
         if position > self.last:
             return {}
-        query = "SELECT sample, row_digest FROM lines WHERE position = ? AND sample >= 0"
+        query = f"SELECT sample, row_digest FROM lines WHERE position = ? AND {_FINISHED}"
         return dict(self._db.execute(query, (position,)))
 
-    def add(self, position: int, sample: int, row_digest: bytes, line: bytes) -> None:
+    def add(self, position: int, sample: int, row_digest: bytes | None, line: bytes) -> None:
         self._pending.append((position, sample, digest(line), row_digest, line))
         self._pending_bytes += len(line)
         if self._pending_bytes > MOST_PENDING_BYTES and not self.displaced:
             self.commit()
 
-    def lines(self, position: int, samples: range) -> Iterator[bytes]:
+    def lines(self, position: int, samples: list[int]) -> Iterator[bytes]:
         query = (
             "SELECT sample, digest, CAST(line AS BLOB) FROM lines "
-            "WHERE position = ? AND sample BETWEEN ? AND ? ORDER BY sample"
+            f"WHERE position = ? AND sample BETWEEN ? AND ? AND {_FINISHED} ORDER BY sample"
         )
         found = self._db.execute(query, (position, samples[0], samples[-1]))
         for wanted in samples:
@@ -135,9 +175,9 @@ class Ledger:
                 raise Damaged
             yield line
 
-    def error_line(self, position: int, line_digest: bytes) -> bytes:
+    def error_line(self, position: int, sample: int, line_digest: bytes) -> bytes:
         query = "SELECT line FROM lines WHERE position = ? AND sample = ? AND digest = ?"
-        if not (found := self._db.execute(query, (position, ERROR, line_digest)).fetchone()):
+        if not (found := self._db.execute(query, (position, sample, line_digest)).fetchone()):
             raise Damaged
         return found[0]
 
@@ -163,11 +203,17 @@ class Ledger:
         elif application == APPLICATION and version > VERSION:
             self.close()
             raise later_version(self.path)
-        elif (application, version) != (APPLICATION, VERSION):
+        elif application != APPLICATION or version < 1:
             raise Damaged
-        self.last = self._one("SELECT coalesce(max(position), -1) FROM lines WHERE sample >= 0")
-        if not isinstance(self.last, int):
+        else:
+            self.version = version
+        self.last = self._last_finished()
+
+    def _last_finished(self) -> int:
+        last = self._one(f"SELECT coalesce(max(position), -1) FROM lines WHERE {_FINISHED}")
+        if not isinstance(last, int):
             raise Damaged
+        return last
 
     def _mark(self) -> tuple[object, ...]:
         """Any writer changes it, and the file's inode comes first."""
@@ -208,7 +254,7 @@ class Ledger:
 
     def _matched(self, output: Iterable[bytes]) -> Iterator[tuple[int | None, bytes]]:
         """Each line with its key. The output has some of the ledger's lines, in the same order."""
-        known = self._db.execute("SELECT rowid, digest FROM lines ORDER BY position, sample")
+        known = self._db.execute(f"SELECT rowid, digest FROM lines {_IN_ORDER}")
         for line in output:
             wanted = digest(line)
             yield next((key for key, found in known if found == wanted), None), line

@@ -21,6 +21,8 @@ _PLAIN_FIELDS = (
 _OWN_FIELDS = {*_PLAIN_FIELDS, "custom_id", "response"}
 _ADDED_BY = {
     "parsed": "json_schema",
+    "choice_probs": "choices",
+    "choice_mass": "choices",
     "reasoning_content": "separate_reasoning",
     "tool_calls": "tools",
 }
@@ -43,6 +45,8 @@ def of(task: Task, args: GenArgs, sample: int, result: Update, rename: Renames) 
         row |= {"logprobs": scores.logprobs, "logprob": math.fsum(scores.logprobs or ())}
     elif piece.logprobs is not None:
         row |= {"logprobs": piece.logprobs, "top_logprobs": piece.top_logprobs}
+    if args.choices is not None:
+        row |= {"choice_probs": piece.choice_probs, "choice_mass": piece.choice_mass}
     if args.separate_reasoning:
         row["reasoning_content"] = piece.reasoning_content
     if not scores and (piece.tool_calls or task.chat_fields.get("tools")):
@@ -61,14 +65,17 @@ def starts(rename: Renames) -> tuple[bytes, ...]:
     )
 
 
-def sample_of(line: bytes) -> tuple[bool, int | None]:
-    """Whether a line is the first of its row, and its `Result.sample`. An error has none."""
+def sample_of(line: bytes) -> tuple[bool, int | None, bool]:
+    """Whether a line is its row's first, its `Result.sample`, and whether it is an answer.
+
+    A bad row's line has no sample.
+    """
     row = json.loads(line)
-    if row.get("error"):
-        return True, None
-    if "sample" not in row:
-        return True, len(row["response"]["body"]["choices"]) - 1
-    return row["sample"] == 0, row["sample"]
+    is_answer = not row.get("error")
+    if "sample" in row:
+        return row["sample"] == 0, row["sample"], is_answer
+    last = len(row["response"]["body"]["choices"]) - 1 if is_answer else None
+    return True, last, is_answer
 
 
 def kept(

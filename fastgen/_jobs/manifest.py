@@ -5,6 +5,7 @@ import os
 import platform
 import re
 from dataclasses import asdict, dataclass, field
+from datetime import datetime
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -15,17 +16,19 @@ from fastgen import __version__
 from fastgen._base.constraints import KINDS
 from fastgen.errors import ConfigError
 
-FORMAT, VERSION = "fastgen-batch", 1
+FORMAT, VERSION = "fastgen-batch", 2
 
 
 @dataclass(kw_only=True)
 class Manifest:
     """docs/batch.md describes the fields."""
 
+    version: int = VERSION
     model: dict[str, Any]
     input: dict[str, Any]
     settings: dict[str, Any]
     samples: int
+    chat_date: str | None = None
     output: dict[str, Any] = field(default_factory=dict)
     complete: bool = False
     runs: list[dict[str, Any]] = field(default_factory=list)
@@ -35,10 +38,12 @@ class Manifest:
         """None if it is damaged."""
         try:
             values = json.loads(text)
-            kind, version = values.pop("format"), values.pop("version")
-            if (kind, version) == (FORMAT, VERSION):
+            kind, version = values.pop("format"), values["version"]
+            if kind == FORMAT and version in range(1, VERSION + 1):
                 manifest = TypeAdapter(Manifest).validate_python(values)
                 manifest.difference(manifest)  # which fails if a fingerprint is missing
+                if manifest.chat_date is not None:
+                    datetime.fromisoformat(manifest.chat_date)
                 for run in manifest.runs:
                     arithmetic(run)
                 return manifest
@@ -50,7 +55,7 @@ class Manifest:
         return None
 
     def encoded(self) -> bytes:
-        values = {"format": FORMAT, "version": VERSION} | asdict(self)
+        values = {"format": FORMAT} | asdict(self)
         return json.dumps(values, indent=2).encode() + b"\n"
 
     @staticmethod
@@ -83,11 +88,6 @@ class Manifest:
 def versions() -> dict[str, str]:
     libraries = {name: metadata.version(name) for name in ("torch", "tokenizers", "llguidance")}
     return {"fastgen": __version__, "python": platform.python_version()} | libraries
-
-
-def predates_demands(run: dict[str, Any]) -> bool:
-    """Whether a run passed over a row's constraint, its tools and its speakers' names."""
-    return "llguidance" not in run.get("versions", ())
 
 
 def arithmetic(run: dict[str, Any]) -> tuple[Any, ...] | None:

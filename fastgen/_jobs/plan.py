@@ -18,7 +18,6 @@ from fastgen._engine import building
 from fastgen._jobs.encoder import Encoder, check_demands
 from fastgen._jobs.input import WINDOW_ROWS, Input
 from fastgen._jobs.job import Job
-from fastgen._jobs.rows import read_as_settings
 from fastgen._offload import check_offload, sparse_moves
 from fastgen._offload.budget import default_budget
 from fastgen._quantized.packed import BITS
@@ -35,7 +34,7 @@ class Plan:
     context: int
     token_bytes: int  # in the cache
     cache_tokens: int
-    warnings: list[str]  # settings that the real run would refuse, or that may be data
+    warnings: list[str]  # settings that the real run would refuse
     rows: int = 0
     samples: int = 0
     errors: int = 0
@@ -43,6 +42,7 @@ class Plan:
     shared_tokens: int = 0
     new_tokens: int = 0  # at most
     longest: int = 0  # a prompt with its answer
+    row_settings: tuple[str, ...] = ()  # the fields that are read as settings
     messages: list[str] = field(default_factory=list)
 
     def show(self) -> str:
@@ -60,6 +60,7 @@ class Plan:
                 f"longest sample: {self.longest:,} tokens, of a context of {self.context:,}",
                 f"cache: room for {self.cache_tokens:,} tokens of {self.token_bytes:,} bytes; "
                 f"the longest sample {verdict}",
+                f"fields read as settings: {', '.join(self.row_settings) or 'none'}",
                 *(f"warning: {warning}" for warning in self.warnings),
                 f"bad rows: {self.errors:,}",
                 *(f"  {message}" for message in self.messages),
@@ -105,8 +106,7 @@ def make(job: Job) -> Plan | None:
             window, window_start = [], plan.prompt_tokens
     plan.shared_tokens += _shared(window)
     plan.messages += [f"no row has the field {name!r}" for name in source.unseen]
-    if source.settings_met:
-        plan.warnings.append(read_as_settings(source.settings_met))
+    plan.row_settings = source.settings_met
     return plan
 
 

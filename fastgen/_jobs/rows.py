@@ -2,10 +2,9 @@
 
 import hashlib
 import json
-import logging
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import dataclass
 from string import Formatter
 from typing import Any, Literal
 
@@ -19,20 +18,19 @@ from fastgen._jobs.readers.record import fold
 from fastgen.config import MAX_SAMPLES, GenArgs
 from fastgen.errors import ConfigError, RequestError
 
-log = logging.getLogger("fastgen")
 PROMPTS = ("prompt", "messages", "prompt_token_ids")
 # A row's name for each field of GenArgs, but for those that `demands` reads.
 SETTINGS = {key: name for key, name in json_fields(GenArgs).items() if key not in DEMANDS}
 _EXTRAS = ("suffix", "continuation")
+# Data sets have columns of these names, so only the user can tell whether one is a setting.
+EVERYDAY = ("temperature", "n", "samples", "seed", "stop", "adapter", "logprobs", "tools", *_EXTRAS)
+SOME_ROW_CHANGED = "a row of the input has changed since it was answered"
 _Kind = Literal["raw", "chat", "infill"]
 
 
 @dataclass(slots=True)
 class Row:
-    """Has a task or an error, or both if its only fault is a field that we do not support.
-
-    `digest` covers all that the row adds to a sample's line.
-    """
+    """Has a task or an error. `digest` covers all that the row adds to a sample's line."""
 
     position: int
     where: str
@@ -43,14 +41,28 @@ class Row:
     task: Task | None = None
     error: str | None = None
     digest: bytes = b""
-    unsupported: str | None = None  # that field's name
-    former: bytes = b""  # its digest in the versions that read no demands, if that is another
+
+    def change(self) -> str:
+        """Why a job cannot be resumed, if this is not the row that it answered."""
+        now = f" (it is now refused: {self.error})" if self.error else ""
+        return f"{self.where} of the input has changed since it was answered{now}"
+
+    def lost_samples(self, finished: Iterable[int]) -> str | None:
+        """Why a job cannot be resumed, if the row asks for fewer samples than are `finished`."""
+        last = max(finished, default=0)
+        if self.task and last > self.task.samples[-1]:
+            return f"{self.where} has {last + 1} samples, and now asks for fewer"
+        return None
 
     def error_line(self) -> bytes:
         message = f"{self.where}: {self.error}"
         if self.openai:
             return lines.encode(batch_api.failure(self.id, message) | self.kept)
         return lines.encode({"id": self.id, "error": message} | self.kept, self.rename)
+
+    def failed_sample_line(self, sample: int, error: str) -> bytes:
+        fields = {"id": self.id, "sample": sample, "error": f"{self.where}: {error}"}
+        return lines.encode(fields | self.kept, self.rename)
 
 
 class Interpreter:
@@ -60,18 +72,29 @@ class Interpreter:
         self._job, self._openai = job, False
         self._template = None if job.template is None else _parse_template(job.template)
         self._slots = [name for _, name in self._template or () if name]
-        named = [name for name in (job.prompt_field, job.id_field, *self._slots) if name]
-        settings = SETTINGS if job.row_settings else {}
-        self._settings = {key: name for key, name in settings.items() if key not in named}
-        self._extras = [key for key in _EXTRAS if key not in named]
         self._own_prompt = job.template is not None or job.prompt_field is not None
+        named = [name for name in (job.prompt_field, job.id_field, *self._slots) if name]
         self._data = frozenset((*named, *job.keep))
-        taken = {*map(fold, self._data)}
-        self._demands = [key for key in DEMANDS if job.row_settings and fold(key) not in taken]
+        read = self._setting_fields(named)
+        self._settings = {key: name for key, name in SETTINGS.items() if key in read}
+        self._extras = [key for key in _EXTRAS if key in read]
+        self._demands = [key for key in DEMANDS if key in read]
+        self._undecided = {*EVERYDAY} & {*read} if job.row_settings is None else set()
         self.unseen = set(self._data)
         self.settings_met: list[str] = []
-        standard = ("id", *PROMPTS, *self._extras, *settings, "custom_id", "url", "method", "body")
-        self.wanted = tuple(dict.fromkeys((*named, *job.keep, *standard, *self._demands)))
+        standard = ("id", *PROMPTS, "custom_id", "url", "method", "body")
+        self.wanted = tuple(dict.fromkeys((*named, *job.keep, *standard, *read)))
+
+    def _setting_fields(self, named: list[str]) -> list[str]:
+        """The fields that may shape a row's answer. Those that the job names are data.
+
+        The exception is a kept field such as `top_k`, whose name can mean only the setting.
+        """
+        if self._job.row_settings is False:
+            return []
+        kept = {*map(fold, self._job.keep)} & {*map(fold, (*EVERYDAY, *DEMANDS))}
+        data = {*map(fold, named), *kept}
+        return [key for key in (*SETTINGS, *_EXTRAS, *DEMANDS) if fold(key) not in data]
 
     def row(self, position: int, record: Record) -> Row:
         given, rename = record.fields, self._job.rename
@@ -83,31 +106,41 @@ class Interpreter:
         self.unseen -= given.keys()
         self._openai = "custom_id" in given and "body" in given and not self._own_prompt
         row = Row(position, record.where, position, self._openai, kept, rename)
+        if not row.openai:
+            self._refuse_everyday_fields(record)
         try:
             row.id = self._id(position, given)
             task = self._task(row, record)
-            row.task, row.digest = task, _digest(task)
-            if (bare := _without_demands(task, kept)) != task:
-                row.former = _digest(bare)
-            if self._job.row_settings and not row.openai:
-                self._check_support(row, given)
+            if self._job.row_settings is not False and not row.openai:
+                self._check_support(task, given)
+            row.task, row.digest = task, digest_of(task)
         except RequestError as error:
             row.error = str(error)
         return row
 
-    def _check_support(self, row: Row, given: dict[str, Any]) -> None:
-        continued = row.task and row.task.chat_fields.get("continue_final_message")
+    def _refuse_everyday_fields(self, record: Record) -> None:
+        for key, value in record.fields.items():
+            is_idle = value is None or (key == "tools" and value in ("", "[]", []))
+            if key in self._undecided and not is_idle:
+                raise ConfigError(
+                    f"{record.where} has the field {key!r} ({checks.brief(value)}), which could "
+                    "be data or a setting of that row: pass --row-settings if such fields are "
+                    f"settings, --no-row-settings if none is, or --keep {key} to copy it as data"
+                )
+
+    def _check_support(self, task: Task, given: dict[str, Any]) -> None:
+        continued = task.chat_fields.get("continue_final_message")
         for name in unsupported.asked_for(given):
             # vLLM's clients turn this off to continue a message.
             if name not in self._data and not (continued and fold(name) == "addgenerationprompt"):
-                row.unsupported = name
                 raise RequestError(
                     f"{name} is {checks.brief(given[name])}, which fastgen does not support: "
-                    f"leave it out, or if it is data, pass --keep {name!r} or --no-row-settings, "
-                    "with --overwrite"
+                    f"leave it out, or if it is data, pass --keep {name!r} or --no-row-settings"
                 )
 
     def _id(self, position: int, given: dict[str, Any]) -> str | int:
+        if self._job.id_field == "":
+            return position
         name = self._job.id_field or ("custom_id" if self._openai else "id")
         if (value := checks.whole(given.get(name))) is None:
             if name == "id" and not self._job.id_field:
@@ -132,11 +165,13 @@ class Interpreter:
             prompts = [*map(demands.unpadded_calls, prompts)] if record.padded else prompts
             asked = self._own_demands(record)
             settings |= demands.settings(asked)
-            suffix, ending = (given.get(k) if k in self._extras else None for k in _EXTRAS)
+            extras = {key: given[key] for key in self._extras if given.get(key) is not None}
+            self._note_settings(extras)
+            suffix, ending = extras.get("suffix"), extras.get("continuation")
         if self._job.rows_choose_adapter and "adapter" not in settings:
             raise RequestError(
-                "the row chooses none of the adapters: give it an `adapter`, "
-                "or pass --adapter NAME, or --adapter '' for the base model"
+                "the row chooses none of the adapters: give it an `adapter` and pass "
+                "--row-settings, or pass --adapter NAME, or --adapter '' for the base model"
             )
         n = checks.integer("n", settings.pop("n", self._job.args.n), 1, MAX_SAMPLES)
         kinds, framed = zip(*(self._framed(prompt, suffix) for prompt in prompts), strict=True)
@@ -169,20 +204,17 @@ class Interpreter:
     def _own_demands(self, record: Record) -> dict[str, Any]:
         given = {key: record.fields[key] for key in self._demands if key in record.fields}
         asked = demands.read(demands.unpadded(given) if record.padded else given, self._job.args)
-        for key in asked:
-            self._announce(key, record)
+        self._note_settings(asked)
         return asked
 
-    def _announce(self, key: str, record: Record) -> None:
-        if key not in self.settings_met:
-            self.settings_met.append(key)
-            log.warning("%s: %s", record.where, read_as_settings([key]))
+    def _note_settings(self, keys: Iterable[str]) -> None:
+        self.settings_met += [key for key in keys if key not in self.settings_met]
 
     def _own_settings(self, record: Record) -> dict[str, Any]:
         settings: dict[str, Any] = {}
         for key, value in record.fields.items():
             if (name := self._settings.get(key)) and value is not None:
-                self._announce(key, record)
+                self._note_settings([key])
                 if name in settings:
                     raise RequestError(f"{key} repeats another of the row's settings: keep one")
                 settings[name] = _cell(key, value) if record.textual else checks.whole(value)
@@ -225,11 +257,11 @@ class Interpreter:
         return "raw" if suffix is None else "infill", prompt
 
 
-def read_as_settings(names: Sequence[str]) -> str:
-    shown = ", ".join(map(repr, names))
-    if names[1:]:
-        return f"the fields {shown} are read as settings: if they are data, pass --no-row-settings"
-    return f"the field {shown} is read as a setting: if it is data, pass --no-row-settings"
+def lost_rows(limit: int | None, last: int) -> str:
+    """Why a job cannot be resumed, if its rows end before the `last` position with an answer."""
+    if limit and limit <= last:
+        return f"it has answers as far as row {last + 1:,}, and --limit is {limit:,}"
+    return "the input has lost rows that were answered"
 
 
 def seed_of(job_seed: int | None, row_id: str | int) -> int:
@@ -238,18 +270,12 @@ def seed_of(job_seed: int | None, row_id: str | int) -> int:
     return int.from_bytes(hashlib.blake2b(name, digest_size=8).digest(), "little")
 
 
-def _digest(task: Task) -> bytes:
-    meaning = (task.id, task.kind, task.prompt, task.suffix, task.continuation)
-    text = json.dumps((*meaning, task.settings, task.kept, task.openai), sort_keys=True)
-    return lines.digest((text + task.chat).encode())
-
-
-def _without_demands(task: Task, kept: dict[str, Any]) -> Task:
-    settings = {name: v for name, v in task.settings.items() if name not in demands.SETTINGS}
-    prompt = task.prompt
-    if task.openai and task.kind == "chat":
-        prompt = [{k: v for k, v in each.items() if not (k == "name" and v)} for each in prompt]
-    return replace(task, prompt=prompt, settings=settings, kept=kept, chat="")
+def digest_of(task: Task) -> bytes:
+    """Ledgers store it. Empty parts are left out, so that a new one changes no row's digest."""
+    names = ("id", "kind", "prompt", "suffix", "continuation", "settings", "kept", "openai", "chat")
+    parts = {name: getattr(task, name) for name in names}
+    meaning = {name: part for name, part in parts.items() if part is not None and part != {}}
+    return lines.digest(json.dumps(meaning, sort_keys=True).encode())
 
 
 def _parse_template(template: str) -> list[tuple[str, str | None]]:

@@ -3,28 +3,28 @@
 import errno
 import hashlib
 import logging
-import pickle
 import sqlite3
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from fastgen._base.downloads import commit_of
-from fastgen._jobs import fingerprint
+from fastgen._jobs import chat_date, fingerprint, migration
 from fastgen._jobs.driver import Driver
 from fastgen._jobs.encoder import check_demands
-from fastgen._jobs.files import Files
-from fastgen._jobs.input import WINDOW_ROWS, Input
+from fastgen._jobs.files import Files, side_paths
+from fastgen._jobs.input import WINDOW_ROWS, Input, Spool, read_ahead
 from fastgen._jobs.job import Job, Report, Task, Worker
 from fastgen._jobs.ledger import Damaged, is_damage
-from fastgen._jobs.manifest import Manifest, arithmetic, predates_demands, versions
+from fastgen._jobs.manifest import VERSION, Manifest, arithmetic, versions
+from fastgen._jobs.output import Output
 from fastgen._jobs.progress import Progress
-from fastgen._jobs.rows import Row
+from fastgen._jobs.rows import SOME_ROW_CHANGED, Row, lost_rows
+from fastgen._jobs.tally import Tally
 from fastgen._jobs.watch import Watch
 from fastgen.errors import ConfigError
 from fastgen.stats import PhaseStats, Stats
@@ -32,10 +32,6 @@ from fastgen.stats import PhaseStats, Stats
 log = logging.getLogger("fastgen")
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _FAULTS = (OSError, sqlite3.DatabaseError, ConfigError)
-_FORMER = (
-    "%s was answered by a version that passed over its constraint, tools or names: "
-    "such rows keep their answers, unless you start again with --overwrite"
-)
 Rows = Iterator[Row | None]
 
 
@@ -56,7 +52,8 @@ def run_job(job: Job, folder: Path, path: Path, overwrite: bool, worker: Worker)
 class _Run:
     def __init__(self, job: Job, folder: Path, path: Path, worker: Worker, stack: ExitStack):
         self._worker, self._stack, self._start = worker, stack, time.perf_counter()
-        self._source = Input(job)
+        self._job, self._folder = job, folder
+        self._source, self._tally = Input(job), Tally(job.rename)
         origin = {"name": job.model, "revision": job.engine.revision, "commit": commit_of(folder)}
         files = fingerprint.of_model(job.engine, folder)
         self._manifest = Manifest(
@@ -64,10 +61,12 @@ class _Run:
             input={"name": job.input} | ({"limit": job.limit} if job.limit else {}),
             settings=fingerprint.of_settings(job),
             samples=job.args.n,
+            chat_date=chat_date.for_a_new_job(),
         )
         check_demands(job, folder)
-        self._files = Files(path, stack)
-        self._output, self._ledger = self._files.output, self._files.ledger
+        self._output = stack.enter_context(closing(Output(path)))
+        self._files = stack.enter_context(closing(Files(self._output, *migration.paths_of(path))))
+        self._ledger = self._files.ledger
         self._watch = Watch(job.input)
         self._progress = stack.enter_context(closing(Progress(self._source)))
         self._record: dict[str, Any] = {"versions": versions()}
@@ -85,7 +84,9 @@ class _Run:
 
     def _drive(self, rows: Rows) -> Driver:
         ledger, output = self._ledger, self._output
-        driver = Driver(self._step, ledger, output, self._progress, self._commit, self._saved)
+        driver = Driver(
+            self._step, ledger, output, self._progress, self._tally, self._commit, self._saved
+        )
         try:
             driver.feed(rows)
             driver.run()
@@ -114,38 +115,52 @@ class _Run:
         if driver.first_error:
             log.warning("the first bad row is %s", driver.first_error[1])
         counts = {name: getattr(driver, name) for name in ("rows", "errors", "computed", "reused")}
+        counts |= {"cut": self._tally.cut, "choice_mass": self._tally.choice_mass}
         return counts | {"stats": stats, "row_settings": self._source.settings_met}
 
     def _begin(self, overwrite: bool) -> Rows:
         """Makes every check before the first change to a file."""
         output, ledger, old = self._output, self._ledger, self._files.earlier()
-        rows, resumed = self._rows(), False
-        if old and ledger.last >= 0 and not (overwrite or (output.is_new and old.complete)):
-            if not (obstacle := old.difference(self._manifest)):
-                obstacle, rows = self._checked(rows, old)
-            if obstacle and not output.is_new:
-                raise ConfigError(
-                    f"{output.path} cannot be resumed, because {obstacle}: "
-                    "undo that, change -o, or start again with --overwrite"
-                )
-            resumed = not obstacle
-        if old and resumed:
-            if output.is_new:
-                log.info("%s is written again from its ledger", output.path)
-            self._manifest.runs = old.runs
-            self._manifest.output = {} if output.is_new else old.output
-            ledger.begin(output.lines())
+        rows, obstacle = self._rows(), None
+        if overwrite or ledger.last < 0 or (old and output.is_new and old.complete):
+            old = None
+        if old and old.version < VERSION:
+            old, obstacle, rows = self._migrated(old, rows)
+        if old and not obstacle:
+            obstacle, rows = self._checked(old, rows)
+        if obstacle and not output.is_new:
+            raise ConfigError(
+                f"{output.path} cannot be resumed, because {obstacle}: "
+                "undo that, change -o, or start again with --overwrite"
+            )
+        if old and not obstacle:
+            self._resume(old)
         else:
-            # A missing input or a model that does not load must not cost the old output.
-            if (first := next(self._awaited(rows), None)) is None:
-                raise ConfigError(f"{self._manifest.input['name']} has no rows: give another input")
-            rows = chain([first], rows)
-            self._load()
-            output.clear()
-            ledger.begin(None)
+            rows = self._start_again(rows)
         self._manifest.runs.append(self._record)
         self._files.record(self._manifest)
         return rows
+
+    def _resume(self, old: Manifest) -> None:
+        output, manifest = self._output, self._manifest
+        if output.is_new:
+            log.info("%s is written again from its ledger", output.path)
+        manifest.runs, manifest.output = old.runs, {} if output.is_new else old.output
+        manifest.chat_date = old.chat_date or chat_date.pinned()
+        self._files.move_to(*side_paths(output.path))
+        self._ledger.begin(output.lines())
+
+    def _start_again(self, rows: Rows) -> Rows:
+        """A fault early in the input, or a model that does not load, must not cost the output."""
+        awaited = self._awaited(rows)
+        first = read_ahead(awaited) if self._source.is_file else [*islice(awaited, 1)]
+        if not first:
+            raise ConfigError(f"{self._manifest.input['name']} has no rows: give another input")
+        self._load()
+        self._output.clear()
+        self._files.move_to(*side_paths(self._output.path))
+        self._ledger.begin(None)
+        return chain(iter(first), rows)
 
     def _rows(self) -> Rows:
         return self._stack.enter_context(closing(self._source.rows()))
@@ -173,46 +188,66 @@ class _Run:
             if row is not None:
                 yield row
 
-    def _checked(self, rows: Rows, old: Manifest) -> tuple[str | None, Rows]:
-        """How the finished rows have changed, if so, and all rows. A pipe is read only once."""
-        spool = tempfile.TemporaryFile(dir=self._output.path.parent)  # noqa: SIM115
-        self._stack.enter_context(spool)
-        return self._change(rows, old, spool), chain(_unspooled(spool), rows)
+    def _spool(self) -> Spool:
+        return self._stack.enter_context(closing(Spool(self._output.path.parent)))
 
-    def _change(self, rows: Rows, old: Manifest, spool: IO[bytes]) -> str | None:
+    def _migrated(self, old: Manifest, rows: Rows) -> tuple[Manifest, str | None, Rows]:
+        """The job's manifest in today's format, or else why it has none, and all rows."""
+        spool = self._spool()
+        pairs = ((self._source.last_record, row) for row in spool.saving(self._awaited(rows)))
+        found = migration.Migration(self._job, self._folder, self._files, old, self._manifest).run(
+            pairs
+        )
+        rows = chain(spool.saved(), rows)
+        return (old, found, rows) if isinstance(found, str) else (found, None, rows)
+
+    def _checked(self, old: Manifest, rows: Rows) -> tuple[str | None, Rows]:
+        """What has changed since the earlier runs, if anything, and all rows."""
+        obstacle = old.difference(self._manifest)
+        obstacle = obstacle or chat_date.difference(old.chat_date, self._job.engine, self._folder)
+        if obstacle or self._ledger.last < 0:
+            return obstacle, rows
+        spool = self._spool()
+        obstacle = self._change(spool.saving(self._awaited(rows)), old)
+        return obstacle, chain(spool.saved(), rows)
+
+    def _change(self, rows: Iterator[Row], old: Manifest) -> str | None:
         ledger, answered = self._ledger, hashlib.sha256()
-        ages, warned = [*map(predates_demands, old.runs)], False
-        for row in self._awaited(rows):
+        for row in rows:
             finished = ledger.finished(row.position)
-            is_former = all(ages) if ledger.absent else row.former in finished.values()
-            if row.former and finished and any(ages) and is_former:
-                if not warned:
-                    log.warning(_FORMER, row.where)
-                row.digest, warned = row.former, True
-            pickle.dump(row, spool)
             if finished and ledger.absent:
                 ledger.adopt(row.position, row.digest)
                 answered.update(row.digest)
             elif any(digest != row.digest for digest in finished.values()):
-                now = f" (it is now refused: {row.error})" if row.error else ""
-                return f"{row.where} of the input has changed since it was answered{now}"
-            if row.task and (most := max(finished, default=0)) > row.task.samples[-1]:
-                return f"{row.where} has {most + 1} samples, and now asks for fewer"
+                return row.change()
+            if obstacle := row.lost_samples(finished):
+                return obstacle
             if row.position == ledger.last:
                 if ledger.absent and answered.hexdigest()[:32] != old.output.get("answered"):
-                    return "a row of the input has changed since it was answered"
+                    return SOME_ROW_CHANGED
                 return None
-        if (limit := self._manifest.input.get("limit")) and limit <= ledger.last:
-            return f"it has answers as far as row {ledger.last + 1:,}, and --limit is {limit:,}"
-        return "the input has lost rows that were answered"
+        return lost_rows(self._job.limit, ledger.last)
 
     def _step(self, tasks: list[Task]) -> Report:
         if tasks:
             self._watch.check()  # so that no answer is to a row of another version of the file
+        self._date_chats(tasks)
         if tasks and "engine" not in self._record:  # a job with nothing left loads no weights
             self._load()
             self._files.record(self._manifest)
         return self._worker.turn(tasks)
+
+    def _date_chats(self, tasks: list[Task]) -> None:
+        for task in tasks:
+            if task.kind != "chat":
+                continue
+            if self._manifest.chat_date is None:
+                raise ConfigError(
+                    f"the chat template wrote a date into the prompts of {self._output.path}, and "
+                    "the manifest does not say which: set FASTGEN_CHAT_DATE to the day on which "
+                    "they were answered, such as 2024-07-26, or start again with --overwrite"
+                )
+            task.chat_date = self._manifest.chat_date
 
     def _commit(self) -> None:
         self._files.mend(self._manifest)
@@ -246,10 +281,3 @@ class _Run:
         }
         self._files.record(self._manifest)
         return replace(stats, phases=phases)
-
-
-def _unspooled(spool: IO[bytes]) -> Iterator[Row]:
-    end = spool.tell()
-    spool.seek(0)
-    while spool.tell() < end:
-        yield pickle.load(spool)

@@ -91,20 +91,25 @@ class LocalWorker:
             del self._open[update.job]
         if not task.openai:
             sample = task.samples[update.index]
+            if update.error:
+                return Result(task.position, sample, error=update.error, alone=True)
             if self._cut_short(asks, update):
                 return Result(task.position, sample, error=_TOO_SMALL)
             line = lines.of(task, asks[0].args, sample, update, self._job.rename)
             return Result(task.position, sample, line)
         if len(results) < task.count:
             return None
+        results.sort(key=lambda result: result.index)
+        if errors := [each.error for each in results if each.error]:
+            return Result(task.position, task.samples[0], error=errors[0])
         if any(self._cut_short(asks, each) for each in results):
             return Result(task.position, task.samples[0], error=_TOO_SMALL)
-        results.sort(key=lambda result: result.index)
         line = batch_api.answer(self._model, task, asks, results, bool(self._job.truncate))
         return Result(task.position, task.samples[0], line)
 
     def _cut_short(self, asks: list[Ask], result: Update) -> bool:
         """An answer that the cache has ended would depend on the machine's free memory."""
-        length = result.prompt_tokens + len(result.piece.token_ids)
-        limit = self._encoder.limit(asks[result.index // asks[0].args.n])
-        return result.piece.finish_reason == "length" and length < limit
+        ask, piece = asks[result.index // asks[0].args.n], result.piece
+        if piece.finish_reason != "length" or len(piece.token_ids) >= ask.args.gen_length:
+            return False
+        return result.prompt_tokens + len(piece.token_ids) < self._encoder.context

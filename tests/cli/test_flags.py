@@ -8,7 +8,8 @@ import pytest
 from torch.distributed import run as torchrun
 
 from fastgen import FastGen, GenArgs
-from fastgen._cli.main import COMMANDS
+from fastgen._cli import flags
+from fastgen._cli.main import COMMANDS, _parse
 from tests.cli.letters import user
 from tests.text import helpers
 
@@ -65,9 +66,15 @@ def test_stop_is_repeatable(command):
     assert (row["text"], row["finish_reason"]) == (text.partition(stop)[0], "stop")
 
 
-def test_an_escape_in_a_stop_gets_a_warning_with_the_way_to_write_it(command):
-    assert r"--stop $'\n\n'" in command(*BASE, "--stop", r"\n\n").err
-    assert "--stop" not in command(*BASE, "--stop", "\n\n", "--stop", r"\end{x}").err
+def test_a_stop_reads_the_escapes_of_a_template():
+    typed = [r"\n\n", r"\\n", r"\end{x}", "\ndef ", "a\\"]
+    given = _parse(["generate", "model", *(f"--stop={text}" for text in typed)])
+    assert flags.gen_args(given).stop == ["\n\n", r"\n", r"\end{x}", "\ndef ", "a\\"]
+
+
+def test_an_escape_that_a_stop_does_not_read_gets_the_way_to_write_it(command):
+    assert r"--stop $'\t'" in command(*BASE, "--stop", r"\t").err
+    assert "--stop" not in command(*BASE, "--stop", r"\n", "--stop", r"\\text").err
 
 
 def test_ignore_eos(command, folder, tmp_path):

@@ -21,6 +21,7 @@ ROWS = [*prompts(150), {"messages": [user("hi")]}, {"prompt": "a", "continuation
 @pytest.fixture
 def desk(folder, tmp_path, capsys):
     (desk := Desk(folder, tmp_path, capsys)).write(ROWS)
+    desk.flags = ("--row-settings",)
     return desk
 
 

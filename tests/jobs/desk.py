@@ -24,6 +24,7 @@ class Desk:
         self.input, self.output = folder / "in.jsonl", folder / "out.jsonl"
         self.ledger = folder / ".out.jsonl.ledger"
         self.manifest_path = folder / ".out.jsonl.manifest.json"
+        self.flags = ()  # for every run
 
     def write(self, rows):
         """A row that is a string goes in as it is."""
@@ -31,7 +32,8 @@ class Desk:
         self.input.write_text("".join(f"{line}\n" for line in lines))
 
     def arguments(self, *flags):
-        return list(map(str, ["batch", self.model, self.input, "-o", self.output, *USUAL, *flags]))
+        files = self.model, self.input, "-o", self.output
+        return list(map(str, ["batch", *files, *USUAL, *self.flags, *flags]))
 
     def command(self, *flags):
         return [sys.executable, "-m", "fastgen", *self.arguments(*flags)]

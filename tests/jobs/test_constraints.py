@@ -70,7 +70,7 @@ def write_as(desk, form, rows):
 def test_a_rows_constraint_replaces_the_jobs(desk, form):
     write_as(desk, form, [{"prompt": "a"} | fields for fields, _ in OWN])
     done = desk.run(ROOM, "--choice=usual")
-    assert done.status == 0 and done.err.count("the field 'guided_regex' is read as a set") == 1
+    assert done.status == 0 and "guided_regex" in done.err.partition("read as settings:")[2]
     assert [row["text"] for row in desk.rows] == [text for _, text in OWN]
     assert [row.get("parsed") for row in desk.rows[:3]] == [{"b": 1, "a": 1}, {"c": 1}, None]
 
@@ -104,6 +104,7 @@ def test_min_tokens(desk):
 
 
 def test_a_bad_constraint_harms_its_row_alone(desk):
+    desk.flags = ("--row-settings",)
     bad = {
         "uniqueItems": {"guided_json": UNENFORCEABLE},
         "cannot be enforced": {"guided_regex": "("},
@@ -133,6 +134,7 @@ def test_a_jobs_bad_constraint_is_refused_before_the_weights_load(desk, monkeypa
 
 
 def test_only_a_whole_value_is_parsed(desk):
+    desk.flags = ("--row-settings",)
     rows = [
         {"guided_json": SCHEMA, "max_tokens": 3},
         {"guided_json": SCHEMA, "stop": ","},

@@ -40,6 +40,7 @@ def desk(desk):
     desk.model = shutil.copytree(desk.model, desk.folder / "model")
     path = desk.model / "tokenizer_config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"chat_template": TEMPLATE}))
+    desk.flags = ("--row-settings",)
     return desk
 
 
@@ -63,7 +64,7 @@ def test_rows_call_tools(desk, seen, form):
     write_as(desk, form, [row | {"tool_choice": "required"} for row in rows])
     flags = *WIDE, "--keep=tool_calls", "--keep=parallel_tool_calls"
     done = desk.run(*flags)
-    assert done.status == 0 and "'tools' is read as a setting" in done.err
+    assert done.status == 0 and "read as settings: tools" in done.err
     for row, (name, argument), prompt in zip(desk.rows, pairs, seen, strict=True):
         call = row["tool_calls"][0]
         assert (call["name"], json.loads(call["arguments"])) == (name, {argument: 1})

@@ -230,5 +230,5 @@ def test_the_advice_covers_two_faults(desk, other):
 
 def test_a_later_version_is_no_damage(desk):
     desk.answers(prompts(1))
-    sql("PRAGMA user_version = 2")(desk.ledger)
+    sql("PRAGMA user_version = 3")(desk.ledger)
     assert "too new for this version" in desk.refused()

@@ -4,32 +4,92 @@ import pytest
 
 from fastgen import GenArgs, batch
 from fastgen._jobs import names, unsupported
+from fastgen._jobs.rows import EVERYDAY
 from fastgen._openai.bodies import Sampling
 from fastgen._openai.constraints import FIELDS
 from fastgen._text.messages import OPTIONS
-from tests.jobs.desk import prompts
+from fastgen.errors import ConfigError
+from tests.jobs.desk import prompts, user
 
-CITIES = ["city,temperature,N", "Oslo,25,2", "Rome,30,3"]
-FLAGS = "--template=Describe {city}.", "--temperature=0", "--keep=temperature"
-NAMED = "the fields 'temperature', 'n' are read as settings: if they are data, pass --no-row-s"
+# For each everyday word, a value that would change the answer, or spoil the row, as a setting.
+DATA = {
+    "temperature": 36.6,
+    "n": 3,
+    "samples": 2,
+    "seed": 7,
+    "stop": "e",
+    "suffix": "Jr.",
+    "continuation": "to be continued",
+    "adapter": "USB-C",
+    "logprobs": [-0.5, -1.5],
+    "tools": "hammer, saw",
+}
+LABEL = "--temperature=0", "--regex=praise|[a-z]{6}e", "--max-tokens=9"
 
 
-def test_fields_that_are_read_as_settings_are_named(desk):
+def answers_alone(rows):
+    return [(row["sample"], row["text"], row["token_ids"]) for row in rows]
+
+
+@pytest.mark.parametrize("name", EVERYDAY)
+def test_an_everyday_word_is_data_where_it_is_named_and_else_stops_the_job(desk, name):
+    value = DATA[name]
+    desk.write(rows := [{"prompt": "a"}, {"prompt": "b", name.title(): value}])
+    for flags in (LABEL, ["--dry-run"]):
+        message = desk.refused(*flags)
+        assert f"line 2 has the field {name!r}" in message
+        assert "--row-settings" in message and "--no-row-settings" in message
+    plain = answers_alone(desk.answers([{"prompt": "a"}, {"prompt": "b"}], *LABEL))
+    assert answers_alone(desk.answers(rows, *LABEL, "--no-row-settings")) == plain
+    kept = desk.answers(rows, *LABEL, f"--keep={name.upper()}")
+    assert answers_alone(kept) == plain and kept[1][name.upper()] == value
+
+
+def test_a_template_makes_data_of_its_fields_and_the_flag_decides_the_rest(desk):
     desk.input = desk.folder / "in.csv"
-    desk.write(CITIES)
-    assert f"warning: {NAMED}" in desk.run(*FLAGS, "--dry-run").out
-    done = desk.run(*FLAGS)
-    assert done.status == 0 and len(desk.rows) == 5 and NAMED in done.err.splitlines()[-2]
-    for name in ("temperature", "n"):
-        assert done.err.count(f"line 2: the field {name!r} is read as a setting") == 1
-    assert "line 3" not in done.err and "row_settings" not in desk.manifest["settings"]
-    assert "row_settings was the default" in desk.refused(*FLAGS, "--no-row-settings")
+    desk.write(["city,temperature,N", "Oslo,25,2", "Rome,30,3"])
+    flags = "--template=Describe {city} at {Temperature}.", "--temperature=0"
+    assert "the field 'n' ('2')" in desk.refused(*flags)
+    plan = desk.run(*flags, "--row-settings", "--dry-run").out
+    assert "samples: 5" in plan and "fields read as settings: n\n" in plan
+    done = desk.run(*flags, "--row-settings")
+    assert done.status == 0 and "fields that were read as settings: n\n" in done.err
+    assert len(desk.rows) == 5 and len({row["text"] for row in desk.rows[2:]}) == 1
+    assert "now asks for fewer" in desk.refused(*flags, "--no-row-settings")
 
-    done = desk.run(*FLAGS, "--no-row-settings", "--overwrite")
-    assert done.status == 0 and "read as" not in done.err
-    found = [(row["text"], row["temperature"]) for row in desk.rows]
-    plain = desk.answers(["city", "Oslo", "Rome"], *FLAGS)
-    assert found == [(plain[0]["text"], "25"), (plain[1]["text"], "30")]
+
+def test_the_job_stops_before_the_weights_load_or_an_old_output_goes(desk, monkeypatch):
+    desk.answers(prompts(2))
+    desk.write([*prompts(500), {"prompt": "a", "seed": 1}])
+    monkeypatch.delattr("fastgen._engine.building.load")
+    assert "line 501 has the field 'seed'" in desk.refused("--overwrite")
+    with pytest.raises(ConfigError, match="line 501 has the field 'seed'"):
+        batch.run(desk.model, desk.input, desk.folder / "other.jsonl")
+
+
+def test_a_job_that_stopped_far_down_goes_on_with_either_flag(desk, steps, monkeypatch):
+    monkeypatch.setattr("fastgen._jobs.input.WINDOW_ROWS", 2)
+    desk.write([*prompts(9), {"prompt": "a", "n": 2}])
+    for flag, count in (("--row-settings", 11), ("--no-row-settings", 10)):
+        assert desk.run("--overwrite", "--max-batch=1").status == 2 and desk.rows
+        assert desk.run(flag).status == 0 and desk.computed < count == len(desk.rows)
+
+
+def test_what_can_only_be_a_setting_or_asks_nothing_needs_no_flag(desk):
+    request = {"custom_id": "r", "url": "/v1/completions", "body": {"prompt": "a", "n": 2}}
+    rows = [{"messages": [user("a")], "max_tokens": 2, "seed": None, "tools": []}, request]
+    first, second = desk.answers(rows, "--keep=max_tokens")
+    assert len(first["token_ids"]) == first["max_tokens"] == 2
+    assert len(second["response"]["body"]["choices"]) == 2
+
+
+def test_the_samples_of_one_job_feed_the_next(desk):
+    samples = desk.answers(prompts(2), "--samples=2", "--logprobs=0", "--regex=[a-z]{3}")
+    flags = "--template=Judge {text}", "--keep=id", "--keep=sample", "--no-row-settings"
+    assert "--id-field ''" in desk.answers(samples, *flags, status=1)[1]["error"]
+    found = desk.answers(samples, *flags, "--id-field=")
+    keys = [(row["id"], row["input_id"], row["input_sample"]) for row in found]
+    assert keys == [(0, 0, 0), (1, 0, 1), (2, 1, 0), (3, 1, 1)]
 
 
 @pytest.mark.parametrize("row_settings", [True, False])
@@ -77,18 +137,7 @@ def test_idle_values_and_data_are_no_request():
     assert unsupported.asked_for(asking) == list(asking)
 
 
-def test_answers_that_were_given_without_regard_to_a_field_stay(desk, monkeypatch):
-    rows = [row | {"functions": [{"name": "f"}]} for row in prompts(3)]
-    with monkeypatch.context() as patch:
-        patch.setattr(unsupported, "asked_for", lambda fields: [])
-        desk.answers(rows[:2])
-    before = desk.output.read_bytes()
-    done = desk.run()
-    assert (done.status, desk.output.read_bytes()) == (0, before)
-    assert (
-        done.err.count("without regard to a field that fastgen does not support (functions)") == 1
-    )
-    desk.ledger.unlink()
-    desk.write(rows)
-    assert desk.run().status == 1 and desk.output.read_bytes().startswith(before)
-    assert "functions is" in desk.rows[2]["error"]
+def test_an_answered_row_cannot_gain_a_field_that_we_lack(desk):
+    desk.answers(prompts(1))
+    desk.write([prompts(1)[0] | {"bad_words": ["a"]}])
+    assert "has changed since it was answered (it is now refused: bad_words" in desk.refused()

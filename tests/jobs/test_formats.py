@@ -3,7 +3,6 @@
 Its model is a stand-in, since a job with nothing left to compute loads no weights.
 """
 
-import json
 import shutil
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from fastgen._jobs.rows import seed_of
 from tests.jobs.desk import user
 
 STORED = Path(__file__).with_name("version-1")
-FLAGS = "--samples=2", "--seed=3", "--keep=gold", "--stop=zz"
+FLAGS = "--samples=2", "--seed=3", "--keep=gold", "--stop=zz", "--row-settings"
 
 
 @pytest.mark.parametrize("lost", ["the ledger", "the last lines"])
@@ -27,7 +26,7 @@ def test_a_version_1_job_resumes(desk, lost):
     assert "seed was 3" in desk.refused(*FLAGS, "--seed=4")
     done = desk.run(*FLAGS)
     assert done.status == 1 and "0 new answers and 6 earlier" in done.err
-    assert desk.output.read_bytes() == whole and not desk.manifest_path.exists()
+    assert desk.output.read_bytes() == whole and desk.manifest["version"] == 2
 
 
 def test_a_row_keeps_its_seed():
@@ -45,32 +44,7 @@ ROWS = [
 ]
 
 
-def test_rows_that_demand_nothing_keep_the_digests_of_0_2_0(desk):
+def test_a_row_keeps_its_digest(desk):
+    """Ledgers of version 2 hold it, so a new one needs a migration."""
     desk.answers(ROWS, "--keep=parsed", "--keep=guidedChoice")
-    assert desk.manifest["input"]["fingerprint"] == "256fcc879908683dcf65e2d45b98091c"
-
-
-@pytest.mark.parametrize("has_ledger", [True, False])
-def test_answers_from_before_names_and_constraints_were_read_stay(desk, has_ledger):
-    def rows(message, more):
-        body = {"messages": [user("a") | message]}
-        return [
-            {"custom_id": "a", "url": "/v1/chat/completions", "body": body},
-            {"prompt": "a"} | more,
-        ]
-
-    desk.answers(rows({}, {}))
-    before = desk.output.read_bytes()
-    desk.write(
-        [*rows({"name": "Ann"}, {"guided_regex": "x"}), {"prompt": "a", "guided_regex": "y"}]
-    )
-    assert "has changed" in desk.refused()
-    manifest = desk.manifest
-    del manifest["runs"][0]["versions"]["llguidance"]
-    desk.manifest_path.write_text(json.dumps(manifest))
-    if not has_ledger:
-        desk.ledger.unlink()
-    for _ in range(2):
-        done = desk.run()
-        assert done.status == 0 and done.err.count("passed over its constraint") == 1
-        assert desk.output.read_bytes().startswith(before) and desk.rows[2]["text"] == "y"
+    assert desk.manifest["input"]["fingerprint"] == "d146a9dfb4f9e7d5d7e1b569d423e733"

@@ -34,6 +34,7 @@ def little_is_tokenized(monkeypatch):
 
 
 def test_a_huge_row_is_an_error(desk):
+    desk.flags = ("--row-settings",)
     *found, scored = desk.answers([*rows(TEXT), {"prompt": "a", "continuation": TEXT}], status=1)
     for row in found:
         assert "has over 256 tokens: shorten it, or pass --truncate" in str(row["error"])
@@ -43,6 +44,7 @@ def test_a_huge_row_is_an_error(desk):
 
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_a_huge_row_is_cut_as_a_short_one_is(desk, side):
+    desk.flags = ("--row-settings",)
     expected = desk.answers(rows(TEXT[:300] + TEXT[-300:]), "--truncate", side)
     assert desk.answers(rows(TEXT), "--truncate", side) == expected
 

@@ -30,10 +30,10 @@ def test_a_chat_request(desk, gen):
 
 
 def test_what_a_rows_digest_covers_of_its_messages():
-    """Null and empty fields are in the ledgers of earlier jobs."""
     reply = {"role": "assistant", "content": "b", "refusal": None, "annotations": []}
     body = {"messages": [user("a") | {"type": "message"}, reply, user([{"text": "c"}])]}
-    assert batch_api.read({"url": CHAT}, body, ())[0] == [[user("a"), reply, user("c")]]
+    meant = [user("a"), {"role": "assistant", "content": "b"}, user("c")]
+    assert batch_api.read({"url": CHAT}, body, ())[0] == [meant]
 
 
 def test_a_completion_request(desk, gen):

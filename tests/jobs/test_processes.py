@@ -100,6 +100,7 @@ def test_a_limit_on_file_size_leaves_a_job_that_resumes(desk):
 
 def test_two_ranks_read_a_pipe_resume_and_refuse_together(desk):
     desk.write(rows := [*prompts(40), {"prompt": "x" * 300}, {"prompt": "a", "continuation": "b"}])
+    desk.flags = ("--row-settings",)
     alone = [json.loads(line) for line in desk.undisturbed("--samples=2").splitlines()]
     file, desk.input = desk.input, "-"
     with started([*one_node(2), "-m", "fastgen", *desk.arguments("--max-batch=8")]) as job:

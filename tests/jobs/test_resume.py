@@ -1,7 +1,6 @@
 """A second run does what is missing, or refuses and touches nothing."""
 
 import errno
-import hashlib
 import json
 import os
 import random
@@ -11,6 +10,7 @@ import sys
 from contextlib import closing
 
 import pytest
+import xxhash
 
 from fastgen._base.options import Options
 from fastgen._jobs import driver, fingerprint
@@ -170,22 +170,11 @@ def test_the_model_may_move_but_not_change(desk):
     assert "model has changed (model.safetensors)" in desk.refused()
 
 
-def test_huge_weights_and_adapters_are_fingerprinted_by_content(model, tmp_path):
-    options = Options(lora={"a": tmp_path})
-    with (tmp_path / "adapter_model.safetensors").open("wb", buffering=0) as file:
-        file.truncate(20 << 30)  # sparse
-        before = fingerprint.of_model(options, model)
-        assert fingerprint.of_model(options, model) == before
-        os.pwrite(file.fileno(), b"\1" * (17 << 20), 7 << 30)
-        assert fingerprint.of_model(options, model) != before
-        file.truncate(0)
-
-
 def test_a_hub_adapter_is_fingerprinted_by_content(model, hub):  # noqa: F811
     hub.files = {"adapter_config.json": b"{}", "adapter_model.safetensors": b"weights"}
     options = Options(lora={"a": REPO})
     found = fingerprint.of_model(options, model)["adapter a: adapter_model.safetensors"]
-    assert found == hashlib.sha256(b"weights").hexdigest()[:32]
+    assert found == xxhash.xxh3_128_hexdigest(b"weights")
 
 
 @pytest.mark.parametrize(
@@ -208,6 +197,7 @@ def test_each_file_that_the_loader_reads_is_fingerprinted(tmp_path, names):
 def test_a_finished_job_goes_on_without_its_ledger(desk):
     request = {"custom_id": "r", "url": "/v1/completions", "body": {"prompt": "a", "n": 2}}
     rows = [*prompts(2), "{oops", request, {"prompt": "a", "continuation": "b"}]
+    desk.flags = ("--row-settings",)
     desk.answers(rows, "--samples=2", status=1)
     desk.ledger.write_bytes(desk.ledger.read_bytes()[:5000])
     assert "damaged: move it away" in desk.refused("--samples=2")
@@ -296,7 +286,7 @@ def test_a_full_disk_leaves_a_job_that_resumes(desk, steps, monkeypatch, call):
 def test_the_manifest(desk):
     desk.answers(prompts(3), "--seed=9")
     manifest = desk.manifest
-    assert (manifest["version"], manifest["complete"], manifest["input"]["rows"]) == (1, True, 3)
+    assert (manifest["version"], manifest["complete"], manifest["input"]["rows"]) == (2, True, 3)
     assert manifest["settings"] == {"gen_length": 6, "temperature": 1, "seed": 9}
     (run,) = manifest["runs"]
     assert run["phases"]["total"]["seconds"] > 0 and "torch" in run["versions"]
@@ -312,5 +302,5 @@ def test_the_manifest(desk):
         path.write_text(json.dumps(desk.manifest | {"runs": [run]}))
         desk.write(prompts(5 + warned))
         assert ("rounding may differ" in desk.run("--seed=9").err) == warned
-    path.write_text(json.dumps(manifest | {"version": 2}))
+    path.write_text(json.dumps(manifest | {"version": 3}))
     assert "this version" in desk.refused("--seed=9")

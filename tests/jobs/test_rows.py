@@ -46,6 +46,7 @@ def test_chat_and_system(desk, gen):
 
 
 def test_a_suffix_asks_for_infilling(desk, tmp_path):
+    desk.flags = ("--row-settings",)
     tokenizer = helpers.write_code_llama(helpers.write_sentencepiece(tmp_path), tmp_path)
     desk.model = tmp_path / "model"
     tiny.build_hf(desk.model, vocab_size=450)
@@ -59,6 +60,7 @@ def test_a_suffix_asks_for_infilling(desk, tmp_path):
 
 
 def test_a_continuation_is_scored_as_by_transformers(desk):
+    desk.flags = ("--row-settings",)
     (row,) = desk.answers([{"prompt": "abc", "continuation": " de"}], "--samples=3")
     tokens = torch.tensor([1, *(byte + 3 for byte in b"abc de")])
     with torch.no_grad():
@@ -70,6 +72,7 @@ def test_a_continuation_is_scored_as_by_transformers(desk):
 
 
 def test_a_row_has_its_own_settings(desk, gen):
+    desk.flags = ("--row-settings",)
     own = {"seed": 5, "n": 2, "top_k": 9, "logprobs": 2}
     row = {"prompt": "hi", "max_tokens": 4, "logit_bias": {"50": 3}, "stop": None} | own
     expected = gen.generate(["hi"], GenArgs(4, temperature=1, logit_bias={50: 3}, **own))
@@ -122,6 +125,7 @@ def test_a_template_that_fails_on_one_row_harms_no_other(desk):
 
 
 def test_a_table_means_what_json_means(desk):
+    desk.flags = ("--row-settings",)
     rows = [
         {"id": "a", "prompt": "12", "temperature": 0.5, "n": 2, "ignore_eos": True, "stop": "7"},
         {"id": "b", "messages": [user("hi")], "stop": ["x", "y"], "max_tokens": 3},
@@ -191,6 +195,7 @@ BAD = [
 
 
 def test_a_bad_row_names_its_line_and_harms_no_other(desk):
+    desk.flags = ("--row-settings",)
     good = [{"id": name, "prompt": "hi"} for name in ("first", "last")]
     expected = desk.answers(good)
     desk.write([good[0], "", *(row for row, _ in BAD), good[1]])
@@ -204,6 +209,7 @@ def test_a_bad_row_names_its_line_and_harms_no_other(desk):
 
 
 def test_any_value_in_any_field_gives_an_answer_or_an_error(desk):
+    desk.flags = ("--row-settings",)
     dice = random.Random(0)
     values = [None, True, 0, 2, -1, 1.5, 10**30, float("nan"), "", "a", "\ud800", [], [3], ["a"]]
     values += [{}, {"3": 1}, [{}], [user("a")], [[1]], {"prompt": "a"}, "/v1/completions"]
@@ -223,6 +229,7 @@ def test_any_value_in_any_field_gives_an_answer_or_an_error(desk):
 
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_truncation_spares_the_format_and_leaves_room_for_the_answer(desk, gen, side):
+    desk.flags = ("--row-settings",)
     text = "".join(map(str, range(200)))
 
     def cut(length):

@@ -1,0 +1,35 @@
+"""What the summary says about the answers in the output, whichever run computed them."""
+
+import json
+from typing import Any
+
+from fastgen._jobs.lines import Renames
+
+
+class Tally:
+    def __init__(self, rename: Renames) -> None:
+        self._rename = rename or {}
+        self._mass_field = self._rename.get("choice_mass", "choice_mass")
+        self._signs = b'"length"', json.dumps(self._mass_field).encode()
+        self._labelled, self._total_mass = 0, 0.0
+        self.cut = 0
+
+    @property
+    def choice_mass(self) -> float | None:
+        """The mean."""
+        return self._total_mass / self._labelled if self._labelled else None
+
+    def add(self, line: bytes) -> None:
+        if not any(sign in line for sign in self._signs):  # which is quicker than parsing
+            return
+        row = json.loads(line)
+        answers = [row] if "sample" in row else row["response"]["body"]["choices"]
+        for answer in answers:
+            self._add_answer(answer)
+
+    def _add_answer(self, answer: dict[str, Any]) -> None:
+        if answer.get(self._rename.get("finish_reason", "finish_reason")) == "length":
+            self.cut += 1
+        if isinstance(mass := answer.get(self._mass_field), float):
+            self._labelled += 1
+            self._total_mass += mass

@@ -15,7 +15,7 @@ from fastgen._backends.layout import State
 from fastgen._backends.reference import Backend
 from fastgen._base.options import Options
 from fastgen._checkpoint import locate, open_checkpoint
-from fastgen._checkpoint.model_args import ModelArgs
+from fastgen._checkpoint.model_args import ModelArgs, default_context
 from fastgen._checkpoint.quantizing import quantized
 from fastgen._checkpoint.source import WeightSource
 from fastgen._distributed import group
@@ -75,7 +75,7 @@ def load(model: str, options: Options, args: GenArgs | None = None) -> Core:
     return core
 
 
-@modes.all_off()
+@modes.outside
 def start(
     source: WeightSource,
     options: Options,
@@ -86,7 +86,14 @@ def start(
     """A core with no tokenizer, on all the ranks."""
     args, (device, ranks) = source.args, selection.join(options)
     check_offload(source, options)
-    _check_context(args, context := options.max_seq_len or args.max_seq_len, "the model")
+    context = options.max_seq_len or default_context(args)
+    _check_context(args, context, "the model")
+    if default_context(args) < min(context, args.max_seq_len) and ranks.rank == 0:
+        log.warning(
+            "with --max-seq-len over %d, short texts get LongRoPE's long factors too, "
+            "where transformers gives them the short ones",
+            default_context(args),
+        )
     if draft:
         _check_context(draft.args, context, "the draft model")
     rounding = None if source.schemes else options.quantize
@@ -133,21 +140,13 @@ def _check_context(args: ModelArgs, context: int, model: str) -> None:
                 f"{model} {kind} for {args.max_seq_len:,} tokens, and the context is {context:,}: "
                 f"give --max-seq-len {args.max_seq_len} or less"
             )
-    two_sets = scaling and scaling.long_factors != scaling.short_factors
-    if scaling and two_sets and context > scaling.original_context and not group.rank():
-        log.info(
-            "%s uses LongRoPE's long factors for every prompt: "
-            "--max-seq-len %d or less gives the short ones",
-            model,
-            scaling.original_context,
-        )
 
 
 def _load_draft(
     source: WeightSource, target: ModelArgs, ops: Backend, options: Options, progress: bool
 ) -> Loaded:
     """On a GPU its shape gets self-checks of its own. On a CPU it shares the target's threads."""
-    context = options.max_seq_len or target.max_seq_len
+    context = options.max_seq_len or default_context(target)
     # The target's sampler decides every token, so a draft need not repeat bit for bit.
     options = replace(options, max_seq_len=context, deterministic=False)
     try:
@@ -176,7 +175,7 @@ def assemble(
     draft: Loaded | None = None,
 ) -> Core:
     args, ranks = source.args, ops.ranks
-    context = options.max_seq_len or args.max_seq_len
+    context = options.max_seq_len or default_context(args)
     if context > args.max_seq_len:
         log.warning(
             "max_seq_len is past the model's own %d tokens: expect poor text there",

@@ -7,20 +7,22 @@ from itertools import count
 from pathlib import Path
 
 import pytest
+import torch
 
 import fastgen
+from fastgen._backends import modes
 from tests.engine.helpers import LIKE_A_GPU, assert_idle, bits, build, ids, joined, seeded
 
 PACKAGE = str(Path(fastgen.__file__).parent)
 
 
 @contextmanager
-def interrupt(at):
+def interrupt(at, within=PACKAGE):
     """Strikes at the `at`-th place: the start of a function, or the return of a built-in."""
     seen, outer = count(), sys.getprofile()
 
     def profile(frame, event, arg):
-        possible = event in ("call", "c_return") and frame.f_code.co_filename.startswith(PACKAGE)
+        possible = event in ("call", "c_return") and frame.f_code.co_filename.startswith(within)
         # An exception is lost in a generator that is being finalised.
         if possible and frame.f_code.co_name != "<genexpr>" and next(seen) == at:
             raise KeyboardInterrupt
@@ -79,3 +81,30 @@ def test_a_second_interrupt_during_the_clean_up(gen, solo, monkeypatch):
             gen.generate(prompts, seeded(3))
         assert bits(gen.generate(prompts, seeded(3))) == expected, at
         assert_idle(gen)
+
+
+def torch_modes():
+    casting = torch.is_autocast_enabled("cpu"), torch.autocast_increment_nesting()
+    torch.autocast_decrement_nesting()
+    grad = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+    return *casting, *grad, torch._C._len_torch_dispatch_stack()
+
+
+def test_an_interrupted_capture_leaves_the_callers_torch_as_it_was(gen):
+    ops, x, before = gen._core.engine.runner.ops, torch.ones(4), torch_modes()
+    capture = modes.outside(lambda: ops.capture(lambda: x.view(2, 2)))
+    for at in count():
+        with torch.inference_mode(), torch.autocast("cpu"):
+            inside = torch_modes()
+            try:
+                with interrupt(at, within=""):
+                    capture()
+            except KeyboardInterrupt as error:
+                kept = error
+            else:
+                break
+            assert torch_modes() == inside, at
+        assert torch_modes() == before, at
+    assert kept and at > 10
+    with pytest.raises(RuntimeError, match="ran during a capture"):
+        ops.capture(lambda: x + 1)

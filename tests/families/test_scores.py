@@ -8,7 +8,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from fastgen import FastGen
+from fastgen import FastGen, RequestError
 from fastgen._checkpoint import locate, read_args
 from fastgen._models.rope import rope_angles
 from tests.distributed import launch
@@ -18,7 +18,6 @@ from tests.families import tiny, worker
 from tests.interpreter import DEVICE, slow_if_interpreted, use_triton
 from tests.models.helpers import gap
 
-# Phi-3's are all longer than its original context, or transformers would take the short factors.
 PROMPTS = [ids(17), ids(40, 1), ids(300, 2)]
 
 
@@ -66,11 +65,16 @@ def test_on_two_ranks(saved, tmp_path):
         assert (torch.tensor(alone) - torch.tensor(split)).abs().median() < 0.05, folder
 
 
-def test_longrope_takes_its_short_factors_in_a_short_context(saved):
-    (folder, model), text = saved("phi3"), ids(15)
-    with build(folder, max_seq_len=16) as short, build(folder) as long:
-        assert gap(short.score([text])[0], expected_scores(model, text)) < TOLERANCE
-        assert gap(long.score([text])[0], expected_scores(model, text)) > 0.1
+def test_longrope_scores_as_transformers_on_both_sides_of_its_original_context(saved, caplog):
+    (folder, model), short, long = saved("phi3"), ids(512), ids(513)
+    with build(folder) as gen:
+        assert gap(gen.score([short])[0], expected_scores(model, short)) < TOLERANCE
+        with pytest.raises(RequestError, match="512 fit.*raise --max-seq-len"):
+            gen.score([long])
+    assert not caplog.text
+    with build(folder, max_seq_len=700) as gen:
+        assert gap(gen.score([long])[0], expected_scores(model, long)) < TOLERANCE
+    assert "short texts get LongRoPE's long factors" in caplog.text
 
 
 @pytest.mark.parametrize(

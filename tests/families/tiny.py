@@ -48,8 +48,8 @@ QWEN = SHAPE | SLIDING | {"max_window_layers": 1}
 QWEN3 = {"head_dim": 18, "attention_bias": True}
 QWEN_EXPERTS = {"num_experts": 19, "num_experts_per_tok": 4, "moe_intermediate_size": 34}
 MULTIMODAL = {"vision_config": VISION, "mm_tokens_per_image": 4}
-MULTIMODAL["text_config"] = SHAPE | GEMMA3 | {"final_logit_softcapping": None}
-PHI3 = {"rope_parameters": LONGROPE, "original_max_position_embeddings": 16}
+MULTIMODAL["text_config"] = SHAPE | GEMMA3
+PHI3 = {"rope_parameters": LONGROPE, "original_max_position_embeddings": 512}
 OPT_350M = {"do_layer_norm_before": False, "word_embed_proj_dim": 40}
 GPT2 = {"n_inner": 100, "scale_attn_by_inverse_layer_idx": True, "layer_norm_epsilon": 1e-3}
 

@@ -27,14 +27,21 @@ def weights(path):
 
 
 def scores(path, **settings):
-    with build(path, **{"dtype": "float32"} | settings) as gen:
+    with build(path, **{"dtype": "float32", "max_seq_len": 64} | settings) as gen:
         return torch.tensor(gen.score([TOKENS])[0])
 
 
 @pytest.mark.parametrize("name", convert.MODELS)
 def test_what_the_converter_wrote_agrees_with_transformers(name):
-    with build(CONVERTED / f"{name}.gguf", dtype="float32") as gen:
+    """The prompts are past Phi-3's original context of 16, so it takes its long factors."""
+    with build(CONVERTED / f"{name}.gguf", dtype="float32", max_seq_len=160) as gen:
         assert worst_error(gen, convert.build(name), [ids(17), ids(150, 1)], 4) < TOLERANCE
+
+
+def test_longrope_takes_its_short_factors_by_default():
+    with build(CONVERTED / "phi3.gguf", dtype="float32") as gen:
+        assert gen.max_seq_len == 16
+        assert worst_error(gen, convert.build("phi3"), [ids(11)], 4) < TOLERANCE
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -13,7 +13,7 @@ from torch import Tensor
 from fastgen._backends.base import Attend, Graph, Zeros
 from fastgen._backends.cpu import matrices
 from fastgen._backends.cpu.exchange import SLOT_SIZE, Exchange
-from fastgen._backends.cpu.graph import HostCall, LaunchGraph, OnlyViews, can_fuse
+from fastgen._backends.cpu.graph import HostCall, LaunchGraph, can_fuse, with_only_views
 from fastgen._backends.cpu.library import SMALL, Launch, Pool
 from fastgen._backends.cpu.matrices import ACTIVATIONS, DTYPES, LANES, round_up
 from fastgen._backends.layout import Batch, Column, State
@@ -157,8 +157,7 @@ class CpuBackend(Backend):
     def capture(self, step: Callable[[], None]) -> Graph:
         self._recording, self._patience = [], math.inf
         try:
-            with OnlyViews():
-                step()
+            with_only_views(step)
             return LaunchGraph(self._pool, self._recording)
         finally:
             self._recording = None

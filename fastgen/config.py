@@ -129,7 +129,7 @@ class GenArgs:
     )
     choices: Sequence[str] | None = _constraint(
         list,
-        "answer with one of these; repeatable",
+        "answer with one of these, by their likelihood; repeatable",
         flags=("--choice",),
         metavar="TEXT",
         refine=constraints.choices,
@@ -186,6 +186,11 @@ def checked_args(args: Any, vocab_size: int = sys.maxsize) -> GenArgs:
         raise RequestError(f"{' and '.join(kinds)} are all constraints: keep one")
     if kinds and values["ignore_eos"]:
         raise RequestError(f"an answer ends where its {kinds[0]} ends: drop ignore_eos")
+    for stop in values["stop"] if values["choices"] else ():
+        if cut := next((label for label in values["choices"] if stop in label), None):
+            raise RequestError(
+                f"the stop {checks.brief(stop)} would cut the choice {checks.brief(cut)}: drop it"
+            )
     if values["token_healing"] and kinds and kinds != ["choices"]:
         raise RequestError(f"a {kinds[0]} starts where the prompt ends: drop token_healing")
     if values["min_tokens"] > values["gen_length"]:

@@ -46,7 +46,7 @@ def masked(logits: Tensor, mask: Tensor) -> Tensor:
     return torch.where((mask[ids // 32] >> ids % 32 & 1).bool(), kept, -torch.inf)
 
 
-def _distribution(logits: Tensor, args: GenArgs) -> Tensor:
+def distribution(logits: Tensor, args: GenArgs) -> Tensor:
     """The probabilities [vocab] that a token is drawn with: top-k, then top-p, then min-p."""
     weights = ((logits.double() - logits.max()) / args.temperature).exp()
     if args.top_k:
@@ -89,5 +89,5 @@ def choose(logits: Tensor, args: GenArgs, key: tuple[int, int], position: int) -
     logits = torch.where(logits.isnan(), -torch.inf, logits)
     if args.temperature == 0 or not logits.max().isfinite():
         return int(logits.argmax())
-    probs = _distribution(logits, args)
+    probs = distribution(logits, args)
     return int((probs.log() + _gumbel(*key, position, len(logits)).to(probs.device)).argmax())

@@ -1,26 +1,22 @@
 """A loaded model. Every command and class of fastgen drives one, through a `Session`."""
 
-import hashlib
 import secrets
 import threading
-from array import array
-from collections.abc import Callable, Iterator
-from functools import cache, cached_property, partial
+from collections.abc import Callable
+from functools import partial
 from itertools import count
 from typing import Any, TypeVar
 
 from fastgen._base import checks
 from fastgen._engine.loop import Engine
 from fastgen._engine.messages import Ask
-from fastgen._engine.samples import Sample, Transcript
+from fastgen._engine.requests import samples_of
+from fastgen._engine.samples import Sample
 from fastgen._models import lora
 from fastgen._models.lora import Adapter
 from fastgen._models.updates import Update
 from fastgen._scheduling.request import Request
-from fastgen._text.guide import Guide
-from fastgen._text.healing import Healer, HealingGuide
 from fastgen._text.prompts import Prompter, TooLong
-from fastgen.config import GenArgs
 from fastgen.errors import ConfigError, RequestError
 
 T = TypeVar("T")
@@ -56,51 +52,15 @@ class Core:
 
     def samples(self, ask: Ask, spare_seed: int) -> list[Sample]:
         """The engine's requests for an ask. They hold their adapter from now on."""
-        ids, args, scoring = ask.prompt.ids, ask.args, None
-        self._check(ids, ask.score_from)
+        args = ask.args
+        self._check(ask.prompt.ids, ask.score_from)
         adapter = self._adapter(args.adapter)
         salt: bytes | None = ask.cache_salt + (adapter.salt if adapter else b"")
-        if not self._prefix_cache:  # a salt of their own lets one prompt's samples share it still
-            salt = b"%d" % next(self._groups) if args.n > 1 else None
-        request = partial(Request, salt=salt, adapter=adapter)
-        if ask.score_from is not None:
-            plain = _unsampled(args.logprobs or 0)
-            scoring = request(ids, ask.score_from, len(ids), plain, scoring=True)
-        ids, removed = self._heal(ask)
-        limit = min(len(ids) + args.gen_length, self.context)
-        stop_ids = frozenset(args.stop_token_ids).union(
-            () if args.ignore_eos else ask.prompt.stop_ids
-        )
-        has_text = args.gen_length and hasattr(self, "prompter")
-        matcher = self.prompter.matcher(ask.prompt, args) if has_text else None
-        readers = self.prompter.readers(ask.prompt, args) if has_text else None
-        samples = []
-        for key in _noise_keys(ask, spare_seed):
-            made = request(list(ids), len(ids), limit, args, key, stop_ids=stop_ids)
-            if readers:
-                made.watcher = Transcript(readers, len(self.healer.text(removed)))
-            if matcher or args.min_tokens or removed:
-                guide = Guide(matcher, args.min_tokens, stop_ids | ask.prompt.stop_ids)
-                made.guide = HealingGuide(self.healer, removed, guide) if removed else guide
-                made.removed = removed
-            samples.append(Sample(made, scoring))
-        return samples
-
-    @cached_property
-    def healer(self) -> Healer:
-        return Healer(self.prompter.vocabulary, self.args.vocab_size)
-
-    def _heal(self, ask: Ask) -> tuple[list[int], list[int]]:
-        """The prompt's tokens that the model reads, and those that it writes again."""
-        ids = ask.prompt.ids
-        if not (ask.args.token_healing and ask.args.gen_length):
-            return ids, []
-        if ask.score_from is not None:
-            raise RequestError("an echo scores the prompt's own tokens: drop token_healing")
-        if ask.prompt.calling:
-            raise RequestError("a tool call starts where the prompt ends: drop token_healing")
-        kept = self.healer.kept(ids)
-        return ids[:kept], ids[kept:]
+        if not self._prefix_cache:  # a salt of their own lets one prompt's requests share it still
+            salt = b"%d" % next(self._groups) if args.n > 1 or args.choices else None
+        new_request = partial(Request, salt=salt, adapter=adapter)
+        prompter = getattr(self, "prompter", None)
+        return samples_of(ask, spare_seed, new_request, prompter, self.context, self._remedy)
 
     def add_adapter(self, name: str, path: Any) -> None:
         def check() -> None:
@@ -188,17 +148,3 @@ class Core:
                 f"the text has the token id {largest}, and the model has only {rows} rows: "
                 "change the text, or use the model's own tokenizer"
             )
-
-
-@cache
-def _unsampled(logprobs: int) -> GenArgs:
-    return GenArgs(temperature=0.0, logprobs=logprobs)
-
-
-def _noise_keys(ask: Ask, spare_seed: int) -> Iterator[int]:
-    seed = spare_seed if ask.args.seed is None else ask.args.seed
-    prompt = b"" if ask.own_seed else array("i", ask.prompt.ids).tobytes()
-    start = hashlib.blake2b(prompt, digest_size=8)
-    for index in range(ask.args.n) if ask.samples is None else ask.samples:
-        (hashed := start.copy()).update(b"%d/%d" % (seed, index))
-        yield int.from_bytes(hashed.digest(), "little")

@@ -24,7 +24,8 @@ class Lockstep:
             return
         checksum = self._checksum
         for r in requests:
-            guide = r.guide and [getattr(r.args, name) for name in ("min_tokens", *KINDS)]
+            limited = r.guide or r.choice
+            guide = limited and [getattr(r.args, name) for name in ("min_tokens", *KINDS)]
             given = r.limit, sorted(r.stop_ids), r.args.stop, r.args.logit_bias, guide
             settings = repr(given).encode()
             data = array("i", r.tokens).tobytes() + settings_of(r).tobytes() + settings

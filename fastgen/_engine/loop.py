@@ -4,6 +4,7 @@ import math
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -13,14 +14,15 @@ from fastgen._backends import modes
 from fastgen._backends.base import Mark
 from fastgen._backends.layout import TOP_IDS, TOP_VALUES
 from fastgen._distributed.ranks import punctual
-from fastgen._engine import forks, warmup
+from fastgen._engine import candidates, forks, warmup
+from fastgen._engine.choice import Choice
 from fastgen._engine.counters import Counters
 from fastgen._engine.lockstep import Lockstep
 from fastgen._engine.runner import Runner, Step
 from fastgen._models.lora import Adapter
 from fastgen._scheduling.drafter import Drafter
 from fastgen._scheduling.request import Request
-from fastgen._scheduling.scheduler import Scheduler
+from fastgen._scheduling.scheduler import Plan, Scheduler
 from fastgen.errors import ConfigError
 from fastgen.stats import PhaseStats, Stats
 
@@ -28,6 +30,16 @@ BROKEN_LOGITS = (
     "the model's logits are NaN or infinite: "
     "check its weights and any adapter for damage, and in float16 try --dtype bfloat16"
 )
+
+
+@dataclass(frozen=True)
+class _Launched:
+    """A step in flight. `candidate_logits` are by row, and may be read once `end` has passed."""
+
+    start: Mark
+    step: Step
+    candidate_logits: dict[int, NDArray[np.float32]]
+    end: Mark
 
 
 class Engine:
@@ -41,7 +53,8 @@ class Engine:
         self._ops, self.closed = runner.ops, False
         self._lockstep = Lockstep(runner.ops.ranks)
         self._live: dict[Request, None] = {}  # in the order of submission
-        self._in_flight: deque[tuple[Mark, Step]] = deque()
+        self._in_flight: deque[_Launched] = deque()
+        self._probes = 0  # how many of the live requests score labels
         self._cancelled: deque[Request] = deque()
         self._kept: list[Adapter] = []
         self._leaving: list[Adapter] = []  # chosen only for the requests that still use them
@@ -146,7 +159,7 @@ class Engine:
             action()
             self._drop_cancelled()
             while self._in_flight and not self._live:
-                self._retire(*self._in_flight.popleft())
+                self._retire(self._in_flight.popleft())
             if not all(any(r.adapter is a for r in self._live) for a in self._leaving):
                 self._place_adapters(self._kept, [])
             self._cut_short, self.thread = False, 0
@@ -156,8 +169,13 @@ class Engine:
         """A turn that raised may have published pages that were never written. Safe to repeat."""
         self._in_flight.clear()
         self.ended += 1
-        self._live = {r: None for r in self._live if r.finish_reason is None}
-        self.scheduler.restart(list(self._live))
+        self._live = {r: None for r in self._live if r.finish_reason is None and not r.candidates}
+        self._probes = 0
+        self.scheduler.restart([request for request in self._live if not request.choosing])
+        choosing = [request for request in self._live if request.choosing]
+        for request in choosing:
+            request.rewind()
+        self._start_choices(choosing)
         with punctual():
             self._ops.wait(self._ops.mark())
 
@@ -178,7 +196,9 @@ class Engine:
                 request.finish_reason = "length"
             else:
                 self._live[request] = None
-                self.scheduler.add(request)
+                if not request.choosing:
+                    self.scheduler.add(request)
+        self._start_choices([r for r in requests if r.choosing and not r.finish_reason])
 
     def _place_adapters(self, kept: list[Adapter], wanted: Iterable[Adapter]) -> None:
         """Puts both on the device. An adapter that is in use keeps its slot, and others go."""
@@ -201,35 +221,45 @@ class Engine:
     def _step(self, use_graphs: bool) -> None:
         self.steps += 1
         if self._in_flight and self.scheduler.would_draft():  # a draft follows the newest token
-            self._retire(*self._in_flight.popleft())
+            self._retire(self._in_flight.popleft())
             return
         start, plan = self._ops.mark(), self.scheduler.plan()
         if plan.work:
             self.scheduler.drafter.propose(plan, use_graphs)
-            self._in_flight.append((start, self.runner.launch(plan, use_graphs, self._retire_all)))
+            self._launch(start, plan, use_graphs)
         if not plan.work or len(self._in_flight) == self._ops.steps_in_flight:
-            self._retire(*self._in_flight.popleft())
+            self._retire(self._in_flight.popleft())
         if plan.drafts:  # the next plan depends on what is accepted
             self._retire_all()
 
+    def _launch(self, start: Mark, plan: Plan, use_graphs: bool) -> None:
+        step = self.runner.launch(plan, use_graphs, self._retire_all)
+        logits = candidates.gather(self.runner, plan)
+        end = self._ops.mark() if logits else step.end
+        self._in_flight.append(_Launched(start, step, logits, end))
+
     def _retire_all(self) -> None:
         while self._in_flight:
-            self._retire(*self._in_flight.popleft())
+            self._retire(self._in_flight.popleft())
 
-    def _retire(self, start: Mark, step: Step) -> None:
+    def _retire(self, launched: _Launched) -> None:
+        start, step = launched.start, launched.step
         with punctual():
-            self._ops.wait(step.end)
+            self._ops.wait(launched.end)
         self._lockstep.retired(step)
         results, tokens = step.results, step.results[:, 0].tolist()
         row = delivered = prompt_tokens = 0
         for request, first, stop, outputs in step.plan.work:
             if stop - first > 1 or first < request.prompt_length or not outputs:
                 prompt_tokens += stop - first
-            for i in range(row, row := row + outputs):
-                if request.finish_reason is not None:  # it ended while this step was in flight
+            for i in range(row, row + outputs):
+                if not request.takes_results:
                     break
+                if request.candidates:
+                    request.candidate_logits.append(launched.candidate_logits[i])
                 self._deliver(request, tokens[i], results, i)
                 delivered += not request.scoring
+            row += outputs
         for draft in step.plan.drafts:
             for i, drafted in enumerate(draft.tokens, row):
                 if not self.scheduler.confirm(draft.request, drafted):
@@ -250,33 +280,76 @@ class Engine:
         counters.needed[step.phase] += step.traffic[1]
 
     def _deliver(self, request: Request, token: int, results: NDArray[np.int32], row: int) -> None:
-        floats = results[row].view(np.float32)
+        floats, choice = results[row].view(np.float32), request.choice
+        reasoning = choice.reasoning if choice and not request.scoring else None
         if math.isnan(floats[1]):
             self.scheduler.withdraw(request)
             request.fail(BROKEN_LOGITS)
-            self._forget(request)
+        elif reasoning and reasoning.is_over(request, token):
+            request.choosing = True
+            self.scheduler.remove(request)
+            self._start_choices([request])
             return
-        if (count := request.args.logprobs) is not None:
-            request.logprobs.append(float(floats[1]))
-            if count or not request.scoring:
-                ids, values = results[row, TOP_IDS:][:count], floats[TOP_VALUES:][:count]
-                request.top_logprobs.append(dict(zip(ids.tolist(), values.tolist(), strict=True)))
-        request.deliver(token)
+        else:
+            _record_logprobs(request, results[row])
+            request.deliver(token)
         if request.finish_reason:
             self._forget(request)
+            if choice and request.scoring:
+                choice.read(request)
+                self._advance(choice)
+
+    def _start_choices(self, samples: list[Request]) -> None:
+        for choice in dict.fromkeys(sample.choice for sample in samples if sample.choice):
+            choice.start(self.scheduler.page_size)
+            self._advance(choice)
+
+    def _advance(self, choice: Choice) -> None:
+        """Queues the probes that are ready, or ends the samples if there is nothing to wait for."""
+        if not choice.error:
+            for probe in choice.new_probes(2 * self.scheduler.max_batch - self._probes):
+                self._live[probe] = None
+                self._probes += 1
+                # One that forks from another goes first, while that one's pages are in the cache.
+                self.scheduler.add(probe, first=choice.probes[probe] is not choice.tree.trunk)
+        if choice.error or not choice.probes:
+            choice.finish()
+            for sample in choice.samples:
+                self._forget(sample)
+            self._drop_probes(choice)
+
+    def _drop_probes(self, choice: Choice) -> None:
+        for probe in choice.probes:
+            probe.finish_reason = "cancelled"
+            self._forget(probe)
+        choice.release()
 
     def _drop_cancelled(self) -> None:
         while self._cancelled:
             if (request := self._cancelled[0]).finish_reason is None:
                 request.finish_reason = "cancelled"
                 self._forget(request)
+                if request.choice and request.choice.abandoned:
+                    self._drop_probes(request.choice)
             self._cancelled.popleft()
 
     def _forget(self, request: Request) -> None:
         self.ended += 1
         self.scheduler.remove(request)
-        self._live.pop(request, None)
+        if request in self._live:
+            del self._live[request]
+            self._probes -= bool(request.candidates)
         if request.guide:
             request.guide.rewind([])
         if not self._live and not self.scheduler.pool.all_back():
             raise AssertionError("the engine is idle, but pages of its cache are missing")
+
+
+def _record_logprobs(request: Request, result: NDArray[np.int32]) -> None:
+    if (count := request.args.logprobs) is None:
+        return
+    floats = result.view(np.float32)
+    request.logprobs.append(float(floats[1]))
+    if count or not request.scoring:
+        ids, values = result[TOP_IDS:][:count], floats[TOP_VALUES:][:count]
+        request.top_logprobs.append(dict(zip(ids.tolist(), values.tolist(), strict=True)))

@@ -70,6 +70,7 @@ class Sample:
                 if reason in ("stop", "length"):
                     calls, whole = reader.calls(request.tokens)
                     reason = reason if whole else "length"  # a stop id may have cut one
+        choice = request.choice if reason in ("stop", "length") else None
         asked = request.args.logprobs is not None
         return Piece(
             text=text,
@@ -80,6 +81,8 @@ class Sample:
             reasoning_content=thought or None,
             tool_calls=calls or None,
             error=request.error if reason == "error" else None,
+            choice_probs=dict(choice.shares) if choice and choice.shares else None,
+            choice_mass=choice.mass if choice else None,
         )
 
 

@@ -142,7 +142,9 @@ class Session:
         for request in requests:
             request.caller, request.streamed = caller, command.stream
             if command.paused:
-                if not self._engine.scheduler.has_room(request):
+                choice = request.choice
+                largest = choice.probe(choice.tree.trunk, request.tokens) if choice else request
+                if not self._engine.scheduler.has_room(largest):
                     tokens = request.prompt_length
                     raise RequestError(f"the cache has no room for {tokens} more tokens: {_FULL}")
                 request.horizon = request.prompt_length

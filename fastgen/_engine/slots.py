@@ -88,6 +88,8 @@ class Table:
                 "a slot yields the tokens of one sample: "
                 "leave out n and logprobs, and give a gen_length of at least 1"
             )
+        if args.choices and args.separate_reasoning:  # a full cache could strand it halfway
+            raise RequestError("a slot picks its choice at prefill: leave out separate_reasoning")
         if len(ids) == core.context:
             raise RequestError(f"the prompt fills the context of {len(ids)} tokens: shorten it")
         prompt = core.prompter.raw(checks.token_ids("the prompt", ids, vocab))

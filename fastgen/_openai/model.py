@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from fastgen._base import checks
+from fastgen._engine import requests
 from fastgen._engine.messages import Ask
 from fastgen._text.detokenizer import Detokenizer
 from fastgen._text.messages import ChatOptions
@@ -105,6 +106,10 @@ class Model:
             checks.token_ids(name, prompt.ids, self.vocab_size)
         self._check_size([len(prompt.ids) for prompt in prompts], args, echo)
         return [Ask(prompt, args, score_from(args, echo)) for prompt in prompts]
+
+    def prepare(self, ask: Ask) -> None:
+        """Builds the grammar, labels and tables that the engine will then find ready."""
+        requests.prepare(ask, self.prompter, self.context)
 
     def _too_long(self, name: str, tokens: int | str) -> Refusal:
         message = (

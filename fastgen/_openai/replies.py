@@ -41,10 +41,10 @@ class Writer:
         }
         self._model, self._asks, self._n, self._echoes = model, asks, asks[0].args.n, echoes
         self._with_ids = with_ids
-        self._once = self._shared_fields()
+        self._has_chunk = False
         self._begun: set[int] = set()
         self._places: dict[int, tuple[Detokenizer, int]] = {}  # where each text has come to
-        self._read = sum(len(ask.prompt.ids) for ask in asks)
+        self._prompt_tokens = [len(ask.prompt.ids) for ask in asks]
         self._written = self._cached = 0
 
     def whole_choice(self, update: Update) -> str:
@@ -52,7 +52,8 @@ class Writer:
         return dumps(self.choice(update, stream=False))
 
     def whole(self, choices: list[str]) -> str:
-        rest = dumps({**self.head, "object": self.whole_object, **self._once, **self.usage()})
+        shared = self._shared_fields()
+        rest = dumps({**self.head, "object": self.whole_object, **shared, **self.usage()})
         return f'{rest[:-1]},"choices":[{",".join(choices)}]}}'
 
     def streamed_choices(self, update: Update) -> list[Json]:
@@ -63,15 +64,17 @@ class Writer:
         return [choice] if begun else [*self._opening(), choice]
 
     def chunk(self, choices: list[Json]) -> Json:
-        once, self._once = self._once, {}
+        once = {} if self._has_chunk else self._shared_fields()
+        self._has_chunk = True
         return {**self.head, "object": self.chunk_object, **once, "choices": choices}
 
     def usage(self) -> Json:
+        read = sum(self._prompt_tokens)
         return {
             "usage": {
-                "prompt_tokens": self._read,
+                "prompt_tokens": read,
                 "completion_tokens": self._written,
-                "total_tokens": self._read + self._written,
+                "total_tokens": read + self._written,
                 "prompt_tokens_details": {"cached_tokens": self._cached},
             }
         }
@@ -80,6 +83,7 @@ class Writer:
         """None while there is nothing to show: load tools time the first chunk."""
         piece, first = update.piece, update.index not in self._begun
         self._written += len(piece.token_ids)
+        self._prompt_tokens[update.index // self._n] = update.prompt_tokens
         tokens = piece.token_ids if self._with_ids else piece.logprobs
         if not (piece.text or piece.reasoning_content or piece.finish_reason or tokens):
             return None
@@ -89,9 +93,15 @@ class Writer:
         content = self._content(update, first, stream)
         if self._with_ids:
             content["token_ids"] = piece.token_ids
+        if piece.choice_probs is not None:
+            content |= {"choice_probs": piece.choice_probs, "choice_mass": piece.choice_mass}
         called = piece.tool_calls and piece.finish_reason == "stop"
         reason = "tool_calls" if called else piece.finish_reason
         return {"index": update.index, **content, "finish_reason": reason}
+
+    def _ids_read(self, number: int) -> list[int]:
+        """A prompt's, without those that token healing has the answer write again."""
+        return self._asks[number].prompt.ids[: self._prompt_tokens[number]]
 
     def _shared_fields(self) -> Json:
         """They stand beside the choices, in a whole reply or in the first chunk."""
@@ -108,7 +118,7 @@ class ChatWriter(Writer):
     prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def _shared_fields(self) -> Json:
-        return {"prompt_token_ids": self._asks[0].prompt.ids} if self._with_ids else {}
+        return {"prompt_token_ids": self._ids_read(0)} if self._with_ids else {}
 
     def _opening(self) -> list[Json]:
         """The `openai` package needs the choices to begin in order, each with its role alone."""
@@ -150,7 +160,7 @@ class CompletionWriter(Writer):
         prompt, echo = self._asks[number].prompt, self._echoes[number] if self._echoes else ""
         content: Json = {"text": echo * first + update.piece.text}
         if first and self._with_ids:
-            content["prompt_token_ids"] = prompt.ids
+            content["prompt_token_ids"] = self._ids_read(number)
         if update.piece.logprobs is None:
             return {**content, **_thought(update.piece), "logprobs": None}
         table: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
@@ -158,7 +168,9 @@ class CompletionWriter(Writer):
             rows = [(prompt.ids[0], None, {}), *scored(update.scores)]
             self._extend(table, rows, self._model.decoder(), 0, echo)
         if first:
-            self._places[update.index] = self._model.decoder(prompt), len(echo)
+            decoder, healed = self._model.decoder(prompt), prompt.ids[update.prompt_tokens :]
+            decoder.skip(len(self._model.prompter.healer.text(healed)))
+            self._places[update.index] = decoder, len(echo)
         decoder, offset = self._places[update.index]
         offset = self._extend(table, scored(update.piece), decoder, offset)
         self._places[update.index] = decoder, offset

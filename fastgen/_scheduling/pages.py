@@ -60,6 +60,11 @@ class PagePool:
         self._idle.pop(page, None)
         self._holders[page] = self._holders.get(page, 0) + 1
 
+    def refresh(self, page: int) -> None:
+        """Counts a page that is only copied as used, so that it is evicted last."""
+        if page in self._idle:
+            self._idle.move_to_end(page)
+
     def allocate(self) -> int:
         if self._free:
             page = self._free.pop()

@@ -1,6 +1,7 @@
 """One sequence, from its submission to its end."""
 
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
@@ -8,6 +9,10 @@ from fastgen.config import GenArgs
 from fastgen.results import FinishReason
 
 if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+    from fastgen._engine.choice import Choice
     from fastgen._engine.samples import Transcript
     from fastgen._models.lora import Adapter
     from fastgen._text.guide import Guide
@@ -37,7 +42,12 @@ class Request:
     horizon: int = sys.maxsize  # it pauses with this many tokens computed, and keeps its pages
     caller: object = None  # the batch is shared out among these
     streamed: bool = False  # whether someone waits for each token
+    choice: "Choice | None" = None  # that it is a sample of, or if it is scoring, a probe
+    candidates: Sequence[list[int]] = ()  # for each result, more tokens whose logits it wants
+    forks: Sequence[int] = ()  # the lengths from which other requests will go on
 
+    choosing: bool = False  # whether it waits outside the scheduler for its label
+    candidate_logits: "list[NDArray[np.float32]]" = field(default_factory=list)
     delivered: int = 0
     logprobs: list[float] = field(default_factory=list)
     top_logprobs: list[dict[int, float]] = field(default_factory=list)
@@ -68,7 +78,12 @@ class Request:
         """Results that have been scheduled, and not delivered."""
         return self.cursor + 1 - self.prompt_length - self.delivered
 
-    def deliver(self, token: int) -> None:
+    @property
+    def takes_results(self) -> bool:
+        """False once those of a step that is still in flight are to be thrown away."""
+        return self.finish_reason is None and not self.choosing
+
+    def deliver(self, token: int, is_last: bool = False) -> None:
         """Takes the next result. It counts only from the last line, which nothing can interrupt."""
         reason: Literal["stop", "length"] | None = None
         if self.prompt_length + self.delivered + 1 == self.limit:
@@ -77,7 +92,7 @@ class Request:
             self.tokens.append(token)
             ending = self.guide.push(token) if self.guide else None
             is_end = token in self.stop_ids and not self._restores_prompt()
-            if is_end or (self.watcher and self.watcher.push(token)):
+            if is_end or (self.watcher and self.watcher.push(token)) or is_last:
                 reason = "stop"
             reason = ending or reason  # a grammar that has failed allows only an end token
         self.delivered, self.finish_reason = self.delivered + 1, reason

@@ -59,9 +59,9 @@ class Scheduler:
         self.answers_differ = False  # whether tokens have other keys in an answer than in a prompt
         self._slots = list(reversed(range(max_batch)))
 
-    def add(self, request: Request) -> None:
+    def add(self, request: Request, first: bool = False) -> None:
         """Queues a request, which must fit the pool on its own."""
-        self.waiting.add(request)
+        self.waiting.add(request, first)
 
     def remove(self, request: Request) -> None:
         """Takes a request out in any state, and returns its pages."""
@@ -143,7 +143,7 @@ class Scheduler:
 
     def confirm(self, request: Request, drafted: int) -> bool:
         """Counts the row of a request's next draft token as computed, if that was its newest."""
-        if request.finish_reason is not None or request.tokens[-1] != drafted:
+        if not request.takes_results or request.tokens[-1] != drafted:
             return False
         request.computed += 1
         request.cursor += 1
@@ -244,10 +244,17 @@ class Scheduler:
         request.cursor += outputs
         if stop // self.page_size > request.published:
             self._publish(request)
-        if start < request.prompt_length <= stop and (tail := self._tail(request)):
-            page = request.pages[(request.prompt_length - 1) // self.page_size]
-            if self.pool.publish(tail, page):
-                plan.unwritten.add(tail)
+        if start < request.prompt_length <= stop:
+            self._publish_part(request, request.prompt_length - 1, plan)
+        for length in request.forks:
+            keys_fit_a_prompt = length <= request.prompt_length or not self.answers_differ
+            if start < length <= stop and keys_fit_a_prompt:
+                self._publish_part(request, length, plan)
+
+    def _publish_part(self, request: Request, length: int, plan: Plan) -> None:
+        name = self._part(request, length)
+        if name and self.pool.publish(name, request.pages[length // self.page_size]):
+            plan.unwritten.add(name)
 
     def _admit(self, plan: Plan, in_turn: Iterable[Request]) -> None:
         admitted, free_slots = [], len(self._slots)
@@ -276,6 +283,8 @@ class Scheduler:
     def _start(self, request: Request, shared: list[int], tail: bytes | None, plan: Plan) -> None:
         fresh = -(-request.feedable // self.page_size) - len(shared)
         source = self.pool.find(tail) if tail else None
+        if source is not None:
+            self.pool.refresh(source)
         for page in shared:
             self.pool.hold(page)
         request.pages = shared + [self.pool.allocate() for _ in range(fresh)]
@@ -307,7 +316,11 @@ class Scheduler:
 
         With a copy of it, another sample of the prompt starts with a single token, like any decode.
         """
-        index, count = divmod(request.prompt_length - 1, self.page_size)
+        return self._part(request, request.prompt_length - 1)
+
+    def _part(self, request: Request, length: int) -> bytes | None:
+        """Names what the first `length` tokens fill of their last page, unless all of it."""
+        index, count = divmod(length, self.page_size)
         if request.salt is None or count == 0:
             return None
         parent = self._digest(request, index - 1) if index else request.salt
@@ -324,7 +337,10 @@ class Scheduler:
 
     def _publish(self, request: Request) -> None:
         """Offers the prefix cache each full page whose tokens the host has seen."""
-        full = min(request.computed, len(request.tokens)) // self.page_size
+        length = min(request.computed, len(request.tokens))
+        if request.candidates:  # a large tree's leaves would flush the cache, and nobody needs them
+            length = min(length, max([request.prompt_length - 1, *request.forks]))
+        full = length // self.page_size
         if request.salt is not None:
             for index in range(request.published, full):
                 self.pool.publish(self._digest(request, index), request.pages[index])

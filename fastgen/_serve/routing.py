@@ -46,10 +46,11 @@ class Exchange(Request):
 
     async def compile(self, asks: list[Ask]) -> None:
         """So that a grammar that is bad or slow never holds up the engine, or a plain request."""
-        matcher, args = self.service.model.prompter.matcher, asks[0].args
-        if asks[0].prompt.calling or any(getattr(args, name) is not None for name in KINDS):
+        model, args = self.service.model, asks[0].args
+        constrained = any(getattr(args, name) is not None for name in KINDS)
+        if constrained or asks[0].prompt.calling or args.token_healing:
             loop = asyncio.get_running_loop()
-            await loop.run_in_executor(_GRAMMARS, lambda: [matcher(a.prompt, args) for a in asks])
+            await loop.run_in_executor(_GRAMMARS, lambda: [*map(model.prepare, asks)])
 
     def submit(self, asks: list[Ask], stream: bool = False) -> Job:
         """A job that ends with this exchange at the latest."""

@@ -26,6 +26,7 @@ class Reader:
         self._form = form = outline.calling and FORMS[outline.calling.form]
         self._required = bool(outline.calling and outline.calling.required)
         self._triggers: Collection[str] = form.openings if form else ()
+        self.first_stage = outline.stage
         self._stage: str = outline.stage  # or, beside those, "gap", "text" and "calls"
         self._held, self._has_thought = "", False
         self._calls: list[str] = []

@@ -19,9 +19,9 @@ def test_only_steps_of_the_whole_batch_are_timed(
     load, retired = workload(max_batch=batch), []
     retire = load.engine._retire
 
-    def note(start, step):
-        retired.append(step)
-        retire(start, step)
+    def note(launched):
+        retired.append(launched.step)
+        retire(launched)
 
     monkeypatch.setattr(load.engine, "_retire", note)
     monkeypatch.setattr(trial, "time", SimpleNamespace(perf_counter=lambda: len(retired)))

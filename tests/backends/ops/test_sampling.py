@@ -94,7 +94,7 @@ def test_frequencies_match_sample_utils(backend, kind, filters):
     drawn = tokens(backend(kind), logits.expand(draws, -1), args, key=5)
     counts, probs = (
         torch.bincount(torch.tensor(drawn), minlength=40),
-        sample_utils._distribution(logits, args),
+        sample_utils.distribution(logits, args),
     )
     assert counts[probs == 0].sum() == 0
     assert stats.chisquare(counts[probs > 0], draws * probs[probs > 0]).pvalue > 1e-3
@@ -192,7 +192,7 @@ def test_the_definition_is_that_of_transformers(seed, temperature, top_k, top_p,
         ]
     )
     args = GenArgs(temperature=temperature, top_p=top_p, top_k=min(top_k, 50), min_p=min_p)
-    ours = sample_utils._distribution(logits[0], args)
+    ours = sample_utils.distribution(logits[0], args)
     torch.testing.assert_close(ours, warpers(None, logits).softmax(-1)[0])
 
 

@@ -114,13 +114,17 @@ class FastGen:
         self._core.remove_adapter(name)
 
     def load_weights(
-        self, named_tensors: Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]]
+        self,
+        named_tensors: Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]],
+        *,
+        keep_head: bool = False,
     ) -> None:
         """Replaces some or all weights, by transformers' names. A bad tensor changes nothing.
 
-        Running requests end first, on the old weights, and new ones wait.
+        Running requests end first, on the old weights, and new ones wait. Every tensor but the
+        head is taken for a mistake, unless `keep_head` says that the old head is meant to stay.
         """
-        self._core.load_weights(named_tensors)
+        self._core.load_weights(named_tensors, keep_head)
 
     def sleep(self) -> None:
         """Frees the KV cache until the next request, once the running ones have ended."""

@@ -1,8 +1,7 @@
 """The tensors of a model that is being trained, under the names that transformers gives them."""
 
-import logging
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -13,74 +12,69 @@ from fastgen._base.checks import brief
 from fastgen._checkpoint.checkpoint import RECOMPUTED
 from fastgen._checkpoint.families import FAMILIES
 from fastgen._checkpoint.model_args import ModelArgs
-from fastgen._checkpoint.names import Names
+from fastgen._checkpoint.names import Names, Place
 from fastgen._checkpoint.tensor_files import FLOATS
 from fastgen.errors import CheckpointError
 
-log = logging.getLogger("fastgen")
 _WRAPPERS = re.compile(r"^(module\.)+|_orig_mod\.|_(checkpoint|fsdp)_wrapped_module\.")
 _WANTED = "give a state dict, or (name, tensor) pairs"
 
 
-class LiveWeights:
-    """A `WeightSource` of some of a model's tensors, whose names and shapes are checked."""
+class LiveNames:
+    """Every name that a trainer may give a model's tensors, so that each stands by itself."""
 
-    schemes: dict[str, str] = {}
+    def __init__(self, args: ModelArgs) -> None:
+        self._family = FAMILIES[args._spec.family]
+        spellings = Names.every(self._family)
+        self.usual = spellings[0]
+        self._places: dict[str, Place] = {}
+        for names in spellings:
+            self._places |= names.places(replace(args, tied_output=False))
 
-    def __init__(self, given: Any, args: ModelArgs, dtype: torch.dtype, on_host: bool) -> None:
-        self.args, self.dtype, self._on_host = args, dtype, on_host
-        family, tensors = FAMILIES[args._spec.family], _by_name(given)
-        for name in [k for k in tensors if k.endswith(RECOMPUTED) or re.search(family.skipped, k)]:
-            del tensors[name]
-        if not tensors:
+    def read(self, given: Any) -> dict[str, Tensor]:
+        """Views of the given tensors under our names, with their names and shapes checked."""
+        if not (pairs := list(_pairs(given))):
             raise CheckpointError(
                 f"there are no weights, as in an iterator that is spent: {_WANTED}"
             )
-        self.names = Names.found_in(tensors, family)
-        places = self.names.places(replace(args, tied_output=False))
-        self.tensors: dict[str, Tensor] = {}  # under our names
-        for name, value in tensors.items():
-            if (place := places.get(name)) is None:
-                remedy = (
-                    f"use transformers' names, such as {self.names('layers.0.self_attn.o_proj')}"
-                )
-                if name.startswith("base_model.") or ".lora_" in name:
-                    remedy = "give a PEFT model to add_adapter, or merge it first"
-                raise CheckpointError(f"this model has no tensor {name!r}: {remedy}")
-            if tuple((tensor := plain_tensor(name, value)).shape) != place.stored_shape:
-                raise CheckpointError(
-                    f"{name} has shape {list(tensor.shape)}, and this model's has "
-                    f"{list(place.stored_shape)}: give whole tensors of the same architecture"
-                )
-            rows = (
-                tensor.flatten(0, 1) if place.experts else tensor.T if place.transposed else tensor
-            )
-            self.tensors |= {k: rows[span.start : span.stop] for k, span in place.parts.items()}
-        if args.tied_output and (head := self.tensors.pop("lm_head", None)) is not None:
-            table = self.tensors.setdefault("embed_tokens", head)
-            if not (table.data_ptr() == head.data_ptr() or torch.equal(table, head.to(table))):
-                raise CheckpointError(
-                    "this model's head is its embedding, and the given ones differ: "
-                    "tie them, or save the model and build it again"
-                )
-        if places.keys() - tensors.keys() == {self.names("lm_head")} and not args.tied_output:
-            log.warning(
-                "every tensor but %s is given, so the old head stays: if it is tied, "
-                "give state_dict(), since named_parameters() leaves it out",
-                self.names("lm_head"),
-            )
+        tensors: dict[str, Tensor] = {}
+        for name, value in pairs:
+            if name.endswith(RECOMPUTED) or re.search(self._family.skipped, name):
+                continue
+            parts = self._parts(name, value)
+            if not tensors.keys().isdisjoint(parts):
+                raise CheckpointError(f"{name} is given twice: give each tensor once")
+            tensors |= parts
+        return tensors
 
-    def extremes(self, limit: float) -> list[float]:
-        """Each tensor's least and greatest value. Refuses one past `limit`, or NaN."""
-        found = []
-        for name, tensor in sorted(self.tensors.items()):
-            found += [low := float((both := tensor.aminmax()).min), high := float(both.max)]
-            if not -limit <= low <= high <= limit:
-                raise CheckpointError(
-                    f"{self.names(name)} has a value that is huge or not finite: "
-                    "use weights from before the training diverged"
-                )
-        return found
+    def _parts(self, name: str, value: Any) -> dict[str, Tensor]:
+        if (place := self._places.get(name)) is None:
+            remedy = f"use transformers' names, such as {self.usual('layers.0.self_attn.o_proj')}"
+            if name.startswith("base_model.") or ".lora_" in name:
+                remedy = "give a PEFT model to add_adapter, or merge it first"
+            raise CheckpointError(f"this model has no tensor {name!r}: {remedy}")
+        tensor = plain_tensor(name, value)
+        if tuple(tensor.shape) != place.stored_shape:
+            raise CheckpointError(
+                f"{name} has shape {list(tensor.shape)}, and this model's has "
+                f"{list(place.stored_shape)}: give whole tensors of the same architecture"
+            )
+        if place.experts:
+            tensor = tensor.flatten(0, 1)
+        elif place.transposed:
+            tensor = tensor.T
+        return {part: tensor[rows.start : rows.stop] for part, rows in place.parts.items()}
+
+
+class LiveWeights:
+    """A `WeightSource` of some of a model's tensors, under our names."""
+
+    schemes: dict[str, str] = {}
+
+    def __init__(
+        self, tensors: dict[str, Tensor], args: ModelArgs, dtype: torch.dtype, on_host: bool
+    ) -> None:
+        self.tensors, self.args, self.dtype, self._on_host = tensors, args, dtype, on_host
 
     def read(self, name: str, rows: range | None = None, cols: range | None = None) -> Tensor:
         spans = (slice(None) if r is None else slice(r.start, r.stop) for r in (rows, cols))
@@ -107,15 +101,11 @@ def plain_tensor(name: str, value: Any) -> Tensor:
     raise CheckpointError(f"{name} {problem}")
 
 
-def _by_name(given: Any) -> dict[str, Any]:
+def _pairs(given: Any) -> Iterator[tuple[str, Any]]:
     pairs = given.items() if isinstance(given, Mapping) else given
     if isinstance(pairs, str | Tensor) or not isinstance(pairs, Iterable):
         raise CheckpointError(f"the weights are a {type(given).__name__}: {_WANTED}")
-    tensors: dict[str, Any] = {}
     for pair in pairs:
         if not (isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], str)):
             raise CheckpointError(f"the weights hold {brief(pair)}: {_WANTED}")
-        if (name := unwrapped(pair[0])) in tensors:
-            raise CheckpointError(f"{name} is given twice: give each tensor once")
-        tensors[name] = pair[1]
-    return tensors
+        yield unwrapped(pair[0]), pair[1]

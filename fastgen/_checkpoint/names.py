@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from itertools import product
 
 from fastgen._checkpoint.families import FAMILIES, Family
 from fastgen._checkpoint.model_args import ModelArgs, tensor_shapes
@@ -46,20 +47,23 @@ class Names:
     head: str = "lm_head"
 
     @staticmethod
+    def every(family: Family) -> list["Names"]:
+        """All of the family's ways of naming, the usual one first."""
+        layouts = [family, _with_stacked_experts(family)] if family.stacked_names else [family]
+        return [Names(*way) for way in product(layouts, family.roots, family.heads)]
+
+    @staticmethod
     def found_in(stored: Collection[str], family: Family) -> "Names":
         """Those of the family's ways of naming that the `stored` tensors follow."""
         if any(name.endswith(_STACKED) for name in stored):
-            family = replace(family, names={**family.names, **family.stacked_names})
+            family = _with_stacked_experts(family)
 
         def used(starts: tuple[str, ...], then: str) -> str:
             found = (s for s in starts if any(name.startswith(s + then) for name in stored))
             return next(found, starts[0])
 
         layers = family.names.get("layers", "layers")
-        roots = family.roots
-        if not any(f"{layers}." in name for name in stored):  # as in an update of the tables alone
-            roots = (used(tuple(sorted(roots, key=len, reverse=True)), ""),)
-        return Names(family, used(roots, f"{layers}."), used(family.heads, "."))
+        return Names(family, used(family.roots, f"{layers}."), used(family.heads, "."))
 
     def __call__(self, name: str) -> str:
         module, names = name.removesuffix(".bias"), self.family.names
@@ -89,3 +93,7 @@ class Names:
             transposed = self.family.transposed and last.startswith("layers.") and len(shape) == 2
             places[stored] = Place(parts, shape, experts, transposed)
         return places
+
+
+def _with_stacked_experts(family: Family) -> Family:
+    return replace(family, names={**family.names, **family.stacked_names})

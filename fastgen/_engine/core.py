@@ -14,7 +14,7 @@ from fastgen._engine.requests import samples_of
 from fastgen._engine.samples import Sample
 from fastgen._models import lora
 from fastgen._models.lora import Adapter
-from fastgen._models.updates import Update
+from fastgen._models.versions import Versions
 from fastgen._scheduling.request import Request
 from fastgen._text.prompts import Prompter, TooLong
 from fastgen.errors import ConfigError, RequestError
@@ -34,6 +34,7 @@ class Core:
         self.adapters: dict[str, Adapter] = {}  # by name
         self._remedy, self._prefix_cache = remedy, prefix_cache
         self._groups, self._naming = count(), threading.Lock()
+        self._versions = Versions(self.args)
 
     def describe(self) -> dict[str, Any]:
         ops = self.engine.runner.ops
@@ -54,6 +55,7 @@ class Core:
         """The engine's requests for an ask. They hold their adapter from now on."""
         args = ask.args
         self._check(ask.prompt.ids, ask.score_from)
+        self._versions.finish()
         adapter = self._adapter(args.adapter)
         salt: bytes | None = ask.cache_salt + (adapter.salt if adapter else b"")
         if not self._prefix_cache:  # a salt of their own lets one prompt's requests share it still
@@ -92,21 +94,20 @@ class Core:
             raise
         self.adapters = adapters
 
-    def load_weights(self, named_tensors: Any) -> None:
+    def load_weights(self, named_tensors: Any, keep_head: bool = False) -> None:
         self.check_open()
         runner = self.engine.runner
-        update = self.ranks.together(
-            lambda: Update(named_tensors, runner.model.weights, runner.ops, self.rounding)
-        )
+        model = runner.model.weights, runner.ops, self.rounding
+        update = self.ranks.together(lambda: self._versions.check(named_tensors, keep_head, *model))
         self.ranks.check_equal(
             update.checksum, "the ranks were given different weights: give each the whole tensors"
         )
 
         def write() -> None:
-            self.engine.torn |= update.names
-            self.ranks.together(update.apply)
+            self.engine.torn |= update.writer.names
+            self.ranks.together(lambda: self._versions.apply(update))
             runner.ops.wait(runner.ops.mark())  # the caller may change its tensors once we return
-            self.engine.torn -= update.names
+            self.engine.torn -= update.writer.names
 
         self.engine.when_idle(write)
         self.check_open()

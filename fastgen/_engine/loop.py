@@ -146,8 +146,7 @@ class Engine:
     def _turn(self, action: Callable[[], object]) -> None:
         """Runs `action` alone. Only a bare `with` releases a lock wherever Ctrl-C strikes."""
         if modes.any_on():
-            with modes.all_off():
-                return self._turn(action)
+            return modes.outside(self._turn)(action)
         with self.gate, self.lock:
             pass  # a thread that waits here keeps the last one from taking the next turn too
         with self.lock, self._ops.scope():

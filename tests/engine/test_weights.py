@@ -27,7 +27,7 @@ from tests.engine.helpers import (
 from tests.quantized.helpers import save
 
 PROMPTS, ARGS = [ids(40), ids(5, 1)], seeded(12)
-UP, NORM = "model.layers.1.mlp.up_proj.weight", "model.norm.weight"
+UP, NORM, HEAD = "model.layers.1.mlp.up_proj.weight", "model.norm.weight", "lm_head.weight"
 
 
 @pytest.fixture(scope="module")
@@ -77,7 +77,7 @@ def test_any_tensors_may_change_alone(folder, model, trained, quantize, tmp_path
     @given(st.dictionaries(st.sampled_from(list(now)), st.sampled_from([1, 0]), min_size=1))
     def check(chosen):
         now.update(some := {name: versions[version][name] for name, version in chosen.items()})
-        gen.load_weights(some)
+        gen.load_weights(some, keep_head=HEAD not in some)
         model.save_pretrained(tmp_path, state_dict=dict(now))
         assert answers(gen) == fresh(tmp_path, quantize=quantize)
 
@@ -98,7 +98,7 @@ def test_a_bad_tensor_changes_nothing(folder, trained):
         "no tensor 'model.layers.2": good | {UP.replace("1", "2"): good[UP]},
         "add_adapter": {f"base_model.model.{UP}": good[UP]},
         "twice": [*good.items(), (UP, good[UP])],
-        "spent": {"model.rotary_emb.inv_freq": good[NORM]},
+        "spent": iter(()),
         "the weights hold": list(good.values()),
         "are a str": "model.safetensors",
     }
@@ -120,18 +120,58 @@ def test_a_tied_head_is_the_embedding(tmp_path):
             gen.load_weights(state | {"lm_head.weight": state["lm_head.weight"] + 1})
         gen.load_weights({k: v for k, v in state.items() if "embed_tokens" not in k})
         assert answers(gen) == fresh(tmp_path / "b")
+        gen.load_weights(headless(state))
+        with pytest.raises(CheckpointError, match="head is its embedding"):
+            gen.load_weights({HEAD: state[HEAD] + 1})
 
 
-def test_a_head_that_is_left_behind_gets_a_warning(gen, trained, caplog):
-    gen.load_weights({k: v for k, v in trained[1].items() if "lm_head" not in k})
-    assert "the old head stays" in caplog.text
+def headless(state):
+    return {name: tensor for name, tensor in state.items() if name != HEAD}
+
+
+def test_every_tensor_but_the_head_is_refused(gen, trained):
+    before = answers(gen)
+    with pytest.raises(CheckpointError, match="every tensor but lm_head.weight.*keep_head=True"):
+        gen.load_weights(headless(trained[1]))
+    with pytest.raises(CheckpointError, match="drop keep_head"):
+        gen.load_weights(trained[1], keep_head=True)
+    assert answers(gen) == before
+
+
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_the_old_head_stays_where_that_is_meant(folder, model, trained, quantize, tmp_path):
+    tiny.save_tokenizer(tmp_path)
+    model.save_pretrained(tmp_path, state_dict=trained[1] | {HEAD: model.state_dict()[HEAD]})
+    with build(folder, quantize=quantize) as gen:
+        gen.load_weights(headless(trained[1]), keep_head=True)
+        assert answers(gen) == fresh(tmp_path, quantize=quantize)
+
+
+def test_pieces_that_leave_the_head_behind_stop_requests_until_it_comes(gen, trained):
+    for piece in headless(trained[1]).items():
+        gen.load_weights([piece])
+    with pytest.raises(ConfigError, match="every tensor but lm_head.weight"):
+        answers(gen)
+    gen.load_weights({HEAD: trained[1][HEAD]})
+    assert answers(gen) == fresh(trained[0])
+
+
+def test_int4_keeps_a_copy_of_part_of_a_layer_until_the_rest_comes(folder, trained):
+    with build(folder, quantize="int4") as gen:
+        gen.load_weights({UP: (buffer := trained[1][UP].clone())})
+        buffer.zero_()
+        with pytest.raises(ConfigError, match=r"not been given model\.layers\.1\."):
+            answers(gen)
+        gen.load_weights({name: tensor for name, tensor in trained[1].items() if name != UP})
+        assert answers(gen) == (wanted := fresh(trained[0], quantize="int4"))
+        gen.load_weights(headless(trained[1]), keep_head=True)
+        assert answers(gen) == wanted
 
 
 def test_weights_that_cannot_change_are_refused(folder, trained, tmp_path):
     cases = [
         (save(folder, tmp_path / "out", "int8"), {"quantize": "int8"}, "quantized already"),
         (folder, {"offload": "layers"}, "without offload"),
-        (folder, {"quantize": "int4"}, "give whole layers"),
     ]
     for model, options, cause in cases:
         with (

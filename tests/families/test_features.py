@@ -1,7 +1,7 @@
 """What works for Llama works for every family."""
 
 import json
-import re
+import random
 
 import pytest
 import torch
@@ -240,11 +240,15 @@ def test_a_job_and_the_bench(saved, name, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("quantize", [None, "int4"])
-def test_new_weights_give_the_bits_of_a_fresh_build(saved, name, quantize, tmp_path):
+def test_new_weights_may_come_one_at_a_time_in_any_order(saved, name, quantize, tmp_path):
     tiny.build(name, tmp_path, seed=1)
     folder, model = saved(name)
+    pieces = list(model.state_dict().items())
+    random.Random(name).shuffle(pieces)
     with build(tmp_path, quantize=quantize) as gen:
         gen.generate(PROMPTS[:2], ARGS)
-        gen.load_weights(state := model.state_dict())
-        gen.load_weights({k: v for k, v in state.items() if not re.search(r"\.\d", k)})
-        assert bits(gen.generate(PROMPTS, ARGS)) == answers(folder, quantize=quantize)
+        for piece in pieces:
+            gen.load_weights([piece])
+        assert bits(gen.generate(PROMPTS, ARGS)) == (wanted := answers(folder, quantize=quantize))
+        gen.load_weights(pieces)
+        assert bits(gen.generate(PROMPTS, ARGS)) == wanted

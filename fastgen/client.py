@@ -1,5 +1,6 @@
 """A client for `fastgen serve --zmq`."""
 
+import os
 import secrets
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -7,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from fastgen._base import checks
 from fastgen._serve import frames
+from fastgen._serve.settings import Settings
 from fastgen.errors import ConfigError, FastGenError, RequestError
 
 if TYPE_CHECKING:
@@ -14,10 +16,14 @@ if TYPE_CHECKING:
 
 try:
     import zmq
+    from zmq.utils.monitor import recv_monitor_message
 except ImportError:
     raise ConfigError("the client needs pyzmq: pip install 'fastgen-llm[serve]'") from None
 
 __all__ = ["ModelClient"]
+_REFUSED = zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+# A server of another mechanism may hang up before its greeting has been read.
+_REFUSED |= zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
 
 
 class _Silence(FastGenError):
@@ -28,6 +34,7 @@ class ModelClient:
     """Each call makes its own connections, so any thread may make one, and nothing needs closing.
 
     `timeout` is the most seconds to wait for a sign of the server, not for a whole answer.
+    `api_key` is the server's, if it has one, and by default $FASTGEN_API_KEY.
     """
 
     def __init__(
@@ -37,7 +44,10 @@ class ModelClient:
         *,
         host: str = "127.0.0.1",
         timeout: float = 30.0,
+        api_key: str | None = None,
     ) -> None:
+        key = os.environ.get("FASTGEN_API_KEY") if api_key is None else api_key
+        self._key = Settings(api_key=key, zmq=True).api_key  # checked as the server checks its own
         self._host = f"[{host.strip('[]')}]" if ":" in host else host
         self._port = checks.integer("port", port, 1, 65535, ConfigError)
         self._pub_port = checks.integer("pub_port", pub_port, 1, 65535, ConfigError)
@@ -90,8 +100,7 @@ class ModelClient:
             return False
 
     def _ask(self, function: str, **fields: Any) -> str:
-        with self._socket(zmq.REQ) as socket:
-            self._connect(socket, self._port)
+        with self._socket(zmq.REQ) as socket, self._connection(socket, self._port):
             socket.send(frames.write({"function": function, **fields}))
             if not socket.poll(self._milliseconds):
                 raise self._silence(self._port)
@@ -99,19 +108,30 @@ class ModelClient:
 
     @contextmanager
     def _subscription(self) -> Iterator[Iterator[dict[str, Any]]]:
-        events = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
-        with self._socket(zmq.SUB) as socket, socket.get_monitor_socket(events) as monitor:
+        with self._socket(zmq.SUB) as socket:
             socket.rcvhwm, socket.heartbeat_ivl = 0, self._milliseconds
             socket.subscribe(frames.TOPIC)
-            try:
-                self._connect(socket, self._pub_port)
-                if not monitor.poll(self._milliseconds):
-                    raise self._silence(self._pub_port)
-                monitor.recv_multipart()
+            with self._connection(socket, self._pub_port) as monitor:
                 # What is published before the server has our subscription is lost. It is on its
                 # way now, and so arrives before a request that comes after a round trip.
                 self._ask("test")
                 yield self._messages(socket, monitor)
+
+    @contextmanager
+    def _connection(self, socket: zmq.Socket, port: int) -> Iterator[zmq.Socket]:
+        """Connects and logs in. What it gives has a message once the server has gone."""
+        events = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | _REFUSED
+        with socket.get_monitor_socket(events) as monitor:
+            try:
+                self._connect(socket, port)
+                if not monitor.poll(self._milliseconds):
+                    raise self._silence(port)
+                if recv_monitor_message(monitor)["event"] != zmq.EVENT_HANDSHAKE_SUCCEEDED:
+                    raise FastGenError(
+                        f"the server at {self._host}:{port} refuses this client: set api_key or "
+                        "FASTGEN_API_KEY to the server's key, or neither if it has none"
+                    )
+                yield monitor
             finally:
                 socket.disable_monitor()
 
@@ -123,6 +143,8 @@ class ModelClient:
     def _socket(self, kind: int) -> zmq.Socket:
         socket: zmq.Socket = zmq.Context.instance().socket(kind)
         socket.linger, socket.ipv6 = 0, ":" in self._host
+        if self._key is not None:
+            socket.plain_username, socket.plain_password = b"fastgen", self._key.encode()
         return socket
 
     def _connect(self, socket: zmq.Socket, port: int) -> None:

@@ -36,10 +36,14 @@ class Server(ExitStack):
             self.settings, self.sockets = settings, None
             if settings.zmq:
                 address = _resolve(settings.zmq_host, "--zmq-host")[1]
-                self.sockets = zeromq.Sockets(address, settings.zmq_port, settings.zmq_pub_port)
+                ports = settings.zmq_port, settings.zmq_pub_port
+                self.sockets = zeromq.Sockets(address, *ports, settings.api_key)
                 opened.callback(self.sockets.close)
-                if not is_loopback(address):
-                    log.warning("anyone who reaches the ZeroMQ ports can use and stop this server")
+                if not (is_loopback(address) or settings.api_key):
+                    log.warning(
+                        "anyone who reaches the ZeroMQ ports can use and stop this server: "
+                        "set --api-key"
+                    )
             self.push(opened.pop_all())
         address, port = self._listener.getsockname()[:2]
         self.url = f"http://{f'[{address}]' if ':' in address else address}:{port}"

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from fastgen._base.settings import declared, setting
 from fastgen.errors import ConfigError
 
+LONGEST_ZMQ_KEY = 255  # a PLAIN password has one byte for its length
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -15,7 +17,7 @@ class Settings:
     max_queue: int = setting(4096, int, "the most sequences that run or wait", 1)
     max_body_bytes: int = setting(4 << 20, int, "the largest request", 1)
     zmq: bool = setting(False, bool, "also speak alpaca_lora_4bit's protocol, over ZeroMQ")
-    zmq_host: str = setting("127.0.0.1", str, "it has no authentication")
+    zmq_host: str = setting("127.0.0.1", str, "the address of both its ports")
     zmq_port: int = setting(5555, int, "for requests", 0, 65535)
     zmq_pub_port: int = setting(5556, int, "for the text", 0, 65535)
 
@@ -25,3 +27,7 @@ class Settings:
         # An empty key is most often a variable that was not set, and must not open the server.
         if (key := self.api_key) is not None and not (key and all("!" <= c <= "~" for c in key)):
             raise ConfigError("the API key is empty, or not ASCII without spaces: give another")
+        if self.zmq and len(key or "") > LONGEST_ZMQ_KEY:
+            raise ConfigError(
+                f"ZeroMQ takes an API key of up to {LONGEST_ZMQ_KEY} characters: give a shorter one"
+            )

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import secrets
 from typing import Any
 
 import zmq
@@ -15,19 +16,30 @@ from fastgen.errors import ConfigError, FastGenError, RequestError
 
 log = logging.getLogger("fastgen")
 BACKLOG = 8192  # messages kept for a subscriber that has fallen behind
+ZAP = "inproc://zeromq.zap.01"  # where libzmq asks whether to let a peer in (ZeroMQ RFC 27)
 
 
 class Sockets:
     """Bound at once, so that a port in use is reported before the model loads."""
 
-    def __init__(self, address: str, port: int, pub_port: int) -> None:
-        self._context = zmq.asyncio.Context()
+    def __init__(self, address: str, port: int, pub_port: int, key: str | None) -> None:
+        self._context, self._key = zmq.asyncio.Context(), key
+        if key is not None:
+            self._logins = self._context.socket(zmq.REP)
+            self._logins.bind(ZAP)
         try:
             self.replies = self._bind(zmq.REP, address, port, "--zmq-port")
             self.news = self._bind(zmq.PUB, address, pub_port, "--zmq-pub-port")
         except ConfigError:
             self.close()
             raise
+
+    async def check_logins(self) -> None:
+        """With a key, no peer's handshake on either port ends until this has seen its password."""
+        while self._key is not None:
+            version, request, *_, password = await self._logins.recv_multipart()
+            status = b"200" if secrets.compare_digest(password, self._key.encode()) else b"400"
+            await self._logins.send_multipart([version, request, status, b"", b"", b""])
 
     def close(self) -> None:
         self._context.destroy(linger=1000)
@@ -40,6 +52,8 @@ class Sockets:
             socket.rcvhwm = 4
         # This turns off ZMTP 1.0, which has no greeting: a web page's POST could pass for it.
         socket.zap_domain = b"fastgen"
+        if self._key is not None:
+            socket.plain_server = True
         try:
             socket.bind(f"tcp://{f'[{address}]' if ':' in address else address}:{port or '*'}")
         except zmq.ZMQError as error:
@@ -61,6 +75,9 @@ class Protocol:
         self._label: dict[str, int] = {}
 
     async def serve(self) -> None:
+        await asyncio.gather(self._sockets.check_logins(), self._answer_all())
+
+    async def _answer_all(self) -> None:
         while True:
             parts = await self._sockets.replies.recv_multipart()
             try:

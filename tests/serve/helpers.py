@@ -34,8 +34,8 @@ class Address:
     def openai(self, key="none"):
         return openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0)
 
-    def zmq(self):
-        return ModelClient(*self.zmq_ports, timeout=PATIENCE)
+    def zmq(self, **settings):
+        return ModelClient(*self.zmq_ports, timeout=PATIENCE, **settings)
 
     def post(self, path, **body):
         """Sends what `json.dumps` writes, which allows NaN and half a surrogate pair."""

@@ -18,6 +18,7 @@ from fastgen._engine import candidates, forks, warmup
 from fastgen._engine.choice import Choice
 from fastgen._engine.counters import Counters
 from fastgen._engine.lockstep import Lockstep
+from fastgen._engine.masks import MaskTime
 from fastgen._engine.runner import Runner, Step
 from fastgen._models.lora import Adapter
 from fastgen._scheduling.drafter import Drafter
@@ -52,6 +53,7 @@ class Engine:
         self._offloads = runner.model.weights.offload is not None
         self._ops, self.closed = runner.ops, False
         self._lockstep = Lockstep(runner.ops.ranks)
+        self._mask_time = MaskTime(runner.ops.ranks)
         self._live: dict[Request, None] = {}  # in the order of submission
         self._in_flight: deque[_Launched] = deque()
         self._probes = 0  # how many of the live requests score labels
@@ -228,11 +230,13 @@ class Engine:
             self._launch(start, plan, use_graphs)
         if not plan.work or len(self._in_flight) == self._ops.steps_in_flight:
             self._retire(self._in_flight.popleft())
-        if plan.drafts:  # the next plan depends on what is accepted
+        if plan.drafts or plan.unmasked_rows:  # the next plan depends on what is accepted
             self._retire_all()
 
     def _launch(self, start: Mark, plan: Plan, use_graphs: bool) -> None:
+        self._mask_time.grant(plan)
         step = self.runner.launch(plan, use_graphs, self._retire_all)
+        self._mask_time.settle(plan)
         logits = candidates.gather(self.runner, plan)
         end = self._ops.mark() if logits else step.end
         self._in_flight.append(_Launched(start, step, logits, end))
@@ -245,6 +249,9 @@ class Engine:
         start, step = launched.start, launched.step
         with punctual():
             self._ops.wait(launched.end)
+        unmasked, late = step.plan.unmasked_rows, []
+        for i in unmasked:
+            step.results[i, 0] = 0  # ranks may have drawn different tokens there
         self._lockstep.retired(step)
         results, tokens = step.results, step.results[:, 0].tolist()
         row = delivered = prompt_tokens = 0
@@ -254,6 +261,9 @@ class Engine:
             for i in range(row, row + outputs):
                 if not request.takes_results:
                     break
+                if i in unmasked:
+                    late.append(request)
+                    break
                 if request.candidates:
                     request.candidate_logits.append(launched.candidate_logits[i])
                 self._deliver(request, tokens[i], results, i)
@@ -261,12 +271,14 @@ class Engine:
             row += outputs
         for draft in step.plan.drafts:
             for i, drafted in enumerate(draft.tokens, row):
-                if not self.scheduler.confirm(draft.request, drafted):
+                if i in unmasked or not self.scheduler.confirm(draft.request, drafted):
                     break
                 self._deliver(draft.request, tokens[i], results, i)
                 delivered += 1
             row += len(draft.tokens)
             self.scheduler.settle(draft)
+        for request in late:
+            self.scheduler.retract(request)
 
         counters, seconds = self.counters, start.elapsed_time(step.end) / 1000
         if step.capture:

@@ -1,9 +1,22 @@
-"""The masks of a step's guided requests. They are made on the host, while the device computes."""
+"""The masks of a step's guided requests. They are made on the host, while the device computes.
+
+Every request waits for a step's masks. So beside other callers, each has an allowance of time for
+its own. A row whose mask is not made by then is thrown away, and computed again in a later step.
+That changes no token.
+"""
+
+import math
+import time
+from collections import Counter
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fastgen._distributed.ranks import Ranks
+from fastgen._scheduling.request import Request
 from fastgen._scheduling.scheduler import Plan
+
+SECONDS_A_CALLER, SECONDS_A_ROW = 0.005, 0.00025  # the allowance of one step
 
 
 def needs_masks(plan: Plan) -> bool:
@@ -18,19 +31,59 @@ def fill_masks(plan: Plan, places: NDArray[np.int32], masks: NDArray[np.uint32])
 
     Every earlier step must have retired, since a mask follows from the newest token.
     """
-    places[:] = -1
-    drafts, row = {}, sum(outputs for *_, outputs in plan.work)
-    for draft in plan.drafts:
-        drafts[draft.request] = row, draft.tokens
-        row += len(draft.tokens)
-    row = used = 0
+    places[:], used = -1, 0
+    drafts = {draft.request: draft.tokens for draft in plan.drafts}
+    for request, (index, rows) in _guided_rows(plan).items():
+        assert request.guide
+        deadline = time.thread_time() + plan.mask_seconds.get(request.caller, math.inf)
+        own = masks[used : used + len(rows)]
+        made = request.guide.fill(own, index, drafts.get(request, []), deadline)
+        plan.mask_seconds[request.caller] = deadline - time.thread_time()
+        for place, row in enumerate(rows[:made], used):
+            places[row] = place
+        plan.unmasked_rows.update(rows[made:])
+        used += made
+    return used
+
+
+class MaskTime:
+    """Keeps each caller's account. A mask cannot be broken off, so a slow one leaves a debt."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
+        self._debts: dict[object, float] = {}
+
+    def grant(self, plan: Plan) -> None:
+        """Before a step. A caller that is alone in it keeps nobody waiting, and has no limit."""
+        if not needs_masks(plan):
+            return
+        rows = Counter(request.caller for request, *_ in plan.work)
+        if len(rows) > 1:
+            for caller, count in rows.items():
+                allowance = SECONDS_A_CALLER + SECONDS_A_ROW * count
+                plan.mask_seconds[caller] = allowance - self._debts.get(caller, 0)
+
+    def settle(self, plan: Plan) -> None:
+        """After its launch. Ranks have their own clocks: a row counts if each made its mask."""
+        self._debts = {caller: -left for caller, left in plan.mask_seconds.items() if left < 0}
+        if self._ranks.size == 1 or not plan.mask_seconds:
+            return
+        late = plan.unmasked_rows
+        if len(set(self._ranks.gather_ints(hash(frozenset(late)) % 2**62))) > 1:
+            guided = [row for _, rows in _guided_rows(plan).values() for row in rows]
+            late.update([row for row in guided if any(self._ranks.gather_ints(row in late))])
+
+
+def _guided_rows(plan: Plan) -> dict[Request, tuple[int, list[int]]]:
+    """For each request that needs masks: the index of its next token, and its rows of logits."""
+    guided, row = {}, 0
     for request, _, stop, outputs in plan.work:
         guide, index = request.guide, stop - request.prompt_length
         if guide and outputs and guide.limits(index) and not request.finish_reason:
-            first, tokens = drafts.get(request, (0, []))
-            end = used + 1 + len(tokens)
-            guide.fill(masks[used:end], index, tokens)
-            places[row], places[first : first + len(tokens)] = used, range(used + 1, end)
-            used = end
+            guided[request] = index, [row]
         row += outputs
-    return used
+    for draft in plan.drafts:
+        if draft.request in guided:
+            guided[draft.request][1].extend(range(row, row + len(draft.tokens)))
+        row += len(draft.tokens)
+    return guided

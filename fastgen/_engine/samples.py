@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from fastgen._engine.messages import Update
 from fastgen._scheduling.request import Request
 from fastgen._text.detokenizer import Detokenizer
+from fastgen._text.guide import Guide
 from fastgen._text.reader import Reader
 from fastgen.errors import RequestError
 from fastgen.results import FinishReason, Piece
@@ -58,11 +59,13 @@ class Sample:
         request, transcript = self.request, self.request.watcher
         reason = _ending(request)  # read first: another thread may be stepping the engine
         stop, text, thought, calls = request.delivered, "", "", None
+        error, ending = request.error, ""
         if transcript:
             text = "".join(transcript.texts[start:stop])
             reader = transcript.detokenizer
             if reason:
-                text += reader.finish()
+                ending = reader.finish()
+                text += ending
             if reason == "length" and reader.stopped:
                 reason = "stop"
             if isinstance(reader, Reader):
@@ -70,6 +73,11 @@ class Sample:
                 if reason in ("stop", "length"):
                     calls, whole = reader.calls(request.tokens)
                     reason = reason if whole else "length"  # a stop id may have cut one
+            if reason == "stop" and isinstance(request.guide, Guide):
+                is_cut = reader.stopped or request.tokens[-1] in request.args.stop_token_ids
+                error = request.guide.fault("".join(transcript.texts) + ending, calls or [], is_cut)
+                if error:
+                    reason, calls = "error", None
         choice = request.choice if reason in ("stop", "length") else None
         asked = request.args.logprobs is not None
         return Piece(
@@ -80,7 +88,7 @@ class Sample:
             top_logprobs=request.top_logprobs[start:stop] if asked else None,
             reasoning_content=thought or None,
             tool_calls=calls or None,
-            error=request.error if reason == "error" else None,
+            error=error if reason == "error" else None,
             choice_probs=dict(choice.shares) if choice and choice.shares else None,
             choice_mass=choice.mass if choice else None,
         )

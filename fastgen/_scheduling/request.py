@@ -90,11 +90,15 @@ class Request:
             reason = "length"
         if not self.scoring:
             self.tokens.append(token)
-            ending = self.guide.push(token) if self.guide else None
-            is_end = token in self.stop_ids and not self._restores_prompt()
-            if is_end or (self.watcher and self.watcher.push(token)) or is_last:
+            place = self.guide.push(token) if self.guide else None
+            if self.guide and place == "failed":
+                self.fail(self.guide.failure)
+                return
+            is_end = place == "past" or (token in self.stop_ids and not self._restores_prompt())
+            if is_end or (self.watcher and self.watcher.push(token)):
                 reason = "stop"
-            reason = ending or reason  # a grammar that has failed allows only an end token
+            if is_last or place == "last":
+                reason = "stop"
         self.delivered, self.finish_reason = self.delivered + 1, reason
 
     def _restores_prompt(self) -> bool:

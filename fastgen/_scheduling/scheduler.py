@@ -33,6 +33,8 @@ class Plan:
     grown: list[tuple[Request, int]] = field(default_factory=list)  # the index of a new page
     copies: list[tuple[int, int]] = field(default_factory=list)  # source and target page
     unwritten: set[bytes] = field(default_factory=set)  # tails that cannot be copied yet
+    mask_seconds: dict[object, float] = field(default_factory=dict)  # left to each caller
+    unmasked_rows: set[int] = field(default_factory=set)  # they lack their masks, and do not count
 
 
 class Scheduler:
@@ -157,6 +159,12 @@ class Scheduler:
         used = -(-request.computed // self.page_size)
         self.pool.release(reversed(request.pages[used:]))
         del request.pages[used:]
+
+    def retract(self, request: Request) -> None:
+        """Has the newest position of a request computed again, since its result was no use."""
+        request.computed -= 1
+        request.cursor -= 1
+        self.drafter.forget(request)
 
     def _draft(self, plan: Plan) -> None:
         """Gives the spare rows of a step that only decodes to forced tokens, then to guesses."""

@@ -2,8 +2,9 @@
 
 import json
 import re
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, Literal
 
 from fastgen._base.checks import brief
 from fastgen.config import GenArgs
@@ -16,7 +17,14 @@ MAX_PATTERN, MAX_PROPERTIES, MAX_RULES = 4096, 1000, 1000
 _EXACT = 2**53  # it holds numbers as doubles
 
 
-def of_settings(args: GenArgs) -> str | None:
+@dataclass(frozen=True)
+class Grammar:
+    source: str  # llguidance's JSON
+    # For an answer that has reasoning or calls too: the grammar of its text alone, or free text.
+    text: "Grammar | Literal['free'] | None" = None
+
+
+def of_settings(args: GenArgs) -> Grammar | None:
     """For checked `args`. None if they have no constraint."""
     if isinstance(args.json_schema, str):
         return _of_schema_text(args.json_schema)
@@ -27,22 +35,22 @@ def of_settings(args: GenArgs) -> str | None:
     return None if args.grammar is None else _of_rules(args.grammar)
 
 
-def of_schema(schema: dict[str, Any], **options: Any) -> str:
+def of_schema(schema: dict[str, Any], **options: Any) -> Grammar:
     """`options` are llguidance's, such as `item_separator`."""
     if (own := schema.get("x-guidance", {})) not in ({}, _COMPACT, {"whitespace_flexible": True}):
         raise RequestError(f"x-guidance is {brief(own)}: give only whitespace_flexible")
     _check_schema(schema)
     schema = schema | {"x-guidance": _COMPACT | options | own}
-    return json.dumps({"grammars": [{"json_schema": schema}]})
+    return Grammar(json.dumps({"grammars": [{"json_schema": schema}]}))
 
 
-def composed(rules: str, **parts: str) -> str:
+def composed(rules: str, **parts: Grammar) -> Grammar:
     """Lark's `rules`, in which `@name` stands for the grammar that is given under that name."""
     grammars = [{"lark_grammar": rules}]
     for name, part in parts.items():
-        first, *others = json.loads(part)["grammars"]
+        first, *others = json.loads(part.source)["grammars"]
         grammars += [first | {"name": name}, *others]
-    return json.dumps({"grammars": grammars})
+    return Grammar(json.dumps({"grammars": grammars}))
 
 
 def literal(text: str) -> str:
@@ -51,12 +59,12 @@ def literal(text: str) -> str:
 
 
 @lru_cache(maxsize=32)
-def _of_schema_text(text: str) -> str:
+def _of_schema_text(text: str) -> Grammar:
     return of_schema(json.loads(text))
 
 
 @lru_cache(maxsize=32)
-def _of_regex(pattern: str) -> str:
+def _of_regex(pattern: str) -> Grammar:
     from llguidance import regex_to_lark
 
     _check_length("regex", pattern)
@@ -66,13 +74,13 @@ def _of_regex(pattern: str) -> str:
 
 
 @lru_cache(maxsize=32)
-def _of_choices(choices: tuple[str, ...]) -> str:
+def _of_choices(choices: tuple[str, ...]) -> Grammar:
     _check_length("a choice", max(choices, key=len))
     return composed(f"start: CHOICE\nCHOICE: {' | '.join(map(literal, choices))}")
 
 
 @lru_cache(maxsize=32)
-def _of_rules(text: str) -> str:
+def _of_rules(text: str) -> Grammar:
     _check_length("a line of the grammar", max(lines := text.splitlines(), key=len))
     if sum(bool(line.strip()) for line in lines) > MAX_RULES:
         raise RequestError(f"the grammar has over {MAX_RULES:,} lines: shorten it")

@@ -1,111 +1,190 @@
-"""Which tokens a request may take next: those that its grammar allows, and no end too early."""
+"""Which tokens a request may take next: those that its grammar allows, and no end too early.
 
-import logging
+Samples of one grammar share a lexer, which is fast, but lets one sample's failure strike the rest.
+So a failure there decides nothing. The sample starts again on a lexer of its own, which sees its
+tokens and no draft. What happens on that lexer is the same in any batch, and is final.
+"""
+
+import time
 from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fastgen._text.compiler import Compiled, cause_of, has_failed
+from fastgen._text.compiler import Compiled
+from fastgen._text.parse_state import GrammarFailure, Mask, ParseState, allows
+from fastgen.results import ToolCall
 
-if TYPE_CHECKING:
-    from llguidance import LLMatcher
-
-log = logging.getLogger("fastgen")
+Masks = NDArray[np.uint32]  # [rows, words]. A set bit allows a token
+_ALL = 2**32 - 1
 
 
 class Guide:
-    """Follows one sample.
+    """Follows one sample. `ends` are the tokens that `min_tokens` holds back."""
 
-    A failure may be another sample's, or a draft's, since their matchers share a lexer. So it
-    counts only if it comes again in a matcher of this sample's own.
-    """
-
-    __slots__ = ("_ends", "_failure", "_forced", "_grammar", "_matcher", "_min_tokens", "_tokens")
+    __slots__ = (
+        "_alone", "_endings", "_ends", "_grammar", "_min_tokens", "_state", "_tokens", "failure",
+    )  # fmt: skip
 
     def __init__(self, grammar: Compiled | None, min_tokens: int, ends: Collection[int]) -> None:
         self._grammar, self._min_tokens, self._ends = grammar, min_tokens, ends
         self.rewind([])
 
     def rewind(self, tokens: list[int]) -> None:
-        """Starts again after these. Its matcher is made at the next use: samples may be many."""
+        """Starts again after these. Its state is made at the next use: samples may be many."""
         self._tokens = tokens
-        self._matcher: LLMatcher | None = None
-        self._forced: list[int] | None = None
-        self._failure: tuple[int, str] | None = None  # the token that has no true mask, and why
+        self._state: ParseState | None = None
+        self._alone = False  # whether it has left the shared lexer
+        # Where the sampler is let draw any token: the index, and the tokens that would go on.
+        self._endings: dict[int, Mask] = {}
+        self.failure = ""  # one line, once the grammar has failed
 
     def limits(self, index: int) -> bool:
         """Whether the answer's token of that index needs a mask."""
         return self._grammar is not None or index < self._min_tokens
 
-    def fill(self, masks: NDArray[np.uint32], index: int, drafts: Sequence[int]) -> None:
+    def fill(self, masks: Masks, index: int, drafts: Sequence[int], deadline: float) -> int:
         """A mask for the next token, which has that `index`, and one for what follows each draft.
 
-        A set bit allows a token. Rows after a draft that is not allowed are thrown away unread.
+        Returns how many it wrote. It begins none after `deadline`, in `time.thread_time`.
         """
         if self._grammar is None:
-            masks[:] = 2**32 - 1
-        elif _write_masks(masks, self._own(), drafts):
-            failure = _write_masks(masks, self._own(anew=True), drafts)
-            self._failure = failure and (index + failure[0], failure[1])
+            masks[:] = _ALL
+            written = len(masks)
         else:
-            self._failure = None
-        for mask in masks[: max(self._min_tokens - index, 0)]:
+            written = self._fill_from_grammar(masks, drafts, deadline)
+        for mask in masks[: min(max(self._min_tokens - index, 0), written)]:
             longer = mask.copy()
             for end in self._ends:
                 longer[end // 32] &= ~np.uint32(1 << end % 32)
             if longer.any():  # else the grammar is at its end, and that counts for more
                 mask[:] = longer
+        return written
 
     def forced(self) -> list[int]:
-        """The next tokens, as far as the grammar leaves no choice."""
-        if self._forced is None and self._grammar:
-            tokens = self._own().compute_ff_tokens()
-            self._forced = [] if has_failed(self._own()) else tokens
-        return self._forced or []
+        """The next tokens, as far as the grammar leaves no choice. They only serve as drafts."""
+        if self._grammar is None or self._alone:
+            return []
+        try:
+            return self._shared().forced()
+        except GrammarFailure:
+            self._leave_shared()
+            return []
 
-    def push(self, token: int) -> Literal["stop", "length"] | None:
-        """Takes the next token. Returns how the answer ends, if nothing can follow."""
+    def push(self, token: int) -> Literal["last", "past", "failed"] | None:
+        """Takes the next token, which may be the `last` of the text, or already `past` its end."""
         if self._grammar is None:
             return None
-        place, cause = self._failure or (-1, "")
-        if place != len(self._tokens):
-            for anew in (False, True):
-                if _takes(matcher := self._own(anew), token):
-                    self._tokens.append(token)
-                    self._forced = None
-                    return "stop" if matcher.is_stopped() else None
-            cause = cause_of(matcher)
-        log.warning("an answer is cut short, as its grammar failed: %s", cause)
-        return "length"
+        if self.failure:
+            return "failed"
+        allowed = self._endings.pop(len(self._tokens), None)
+        if allowed is not None and not allows(allowed, token):
+            return "past"
+        try:
+            state = self._take(token)
+        except GrammarFailure as failure:
+            self._fail(failure)
+            return "failed"
+        self._tokens.append(token)
+        return "last" if state.is_complete else None
 
-    def _own(self, anew: bool = False) -> "LLMatcher":
+    def fault(self, text: str, calls: list[ToolCall], is_cut: bool) -> str | None:
+        """Why an ended answer breaks its constraint, if so. `is_cut`: a stop of the user's met."""
+        return self._grammar.fault(text, calls, is_cut) if self._grammar else None
+
+    def _fill_from_grammar(self, masks: Masks, drafts: Sequence[int], deadline: float) -> int:
+        self._endings.clear()
+        if not self._alone and time.thread_time() < deadline:
+            try:
+                return self._fill_shared(masks, drafts, deadline)
+            except GrammarFailure:
+                self._leave_shared()
+        try:
+            while time.thread_time() < deadline and not self.failure:
+                if self._catch_up():
+                    self._write(masks[0], self._own())
+                    return 1
+        except GrammarFailure as failure:
+            self._fail(failure)
+        if self.failure:
+            masks[0] = _ALL  # whichever token is drawn, `push` reports the failure
+            return 1
+        return 0
+
+    def _fill_shared(self, masks: Masks, drafts: Sequence[int], deadline: float) -> int:
+        state = self._shared()
+        self._write(masks[0], state)
+        state = state.copy() if drafts else state
+        for row, draft in enumerate(drafts, 1):
+            if time.thread_time() >= deadline or not allows(state.mask(), draft):
+                return row
+            state.take(draft)
+            if state.is_complete:
+                return row
+            self._write(masks[row], state)
+        return len(masks)
+
+    def _write(self, row: Mask, state: ParseState) -> None:
+        """Where the answer may end, a token that the grammar forbids ends it, so none is masked.
+
+        Else the line break that a model wants after "1" would lose to the "0" that it does not.
+        An empty answer is left to the end token: there the model only wants to begin otherwise.
+        """
+        mask = state.mask()
+        if state.length >= max(self._min_tokens, 1) and state.may_end():
+            self._endings[state.length] = mask
+            row[:] = _ALL
+        else:
+            row[:] = mask[: len(row)]
+
+    def _take(self, token: int) -> ParseState:
+        """The shared lexer may have failed since the mask. A new one costs all samples little."""
+        for _ in range(2):
+            if self._alone:
+                break
+            try:
+                state = self._shared()
+                state.take(token)
+                return state
+            except GrammarFailure:
+                self._state = None
+        else:
+            self._leave_shared()
+        while not self._catch_up():
+            pass
+        state = self._own()
+        state.take(token)
+        return state
+
+    def _shared(self) -> ParseState:
         assert self._grammar
-        if anew or self._matcher is None:
-            self._matcher = self._grammar.anew() if anew else self._grammar.start.deep_copy()
-            if self._tokens:
-                self._matcher.consume_tokens(self._tokens)
-        return self._matcher
+        if self._state is None:
+            state = self._grammar.shared_start()
+            for token in self._tokens:
+                state.take(token)
+            self._state = state
+        return self._state
 
+    def _leave_shared(self) -> None:
+        self._alone, self._state = True, None
 
-def _takes(matcher: "LLMatcher", token: int) -> bool:
-    """A matcher that has failed still takes an end token."""
-    if not has_failed(matcher):
-        matcher.consume_token(token)
-    return not has_failed(matcher)
+    def _own(self) -> ParseState:
+        assert self._grammar
+        if self._state is None:
+            self._state = self._grammar.own_start()
+        return self._state
 
+    def _catch_up(self) -> bool:
+        """One more mask on its own lexer, and the token after it. True once no token is left."""
+        state = self._own()
+        state.mask()
+        if state.length == len(self._tokens):
+            return True
+        state.take(self._tokens[state.length])
+        return False
 
-def _write_masks(
-    masks: NDArray[np.uint32], matcher: "LLMatcher", drafts: Sequence[int]
-) -> tuple[int, str] | None:
-    """Returns the mask at which the matcher failed, and why."""
-    matcher = matcher.deep_copy() if drafts else matcher
-    for offset, mask in enumerate(masks):
-        allowed = not offset or matcher.try_consume_tokens([drafts[offset - 1]])
-        mask[:] = np.frombuffer(matcher.compute_bitmask(), np.uint32, len(mask))
-        if has_failed(matcher):
-            return offset, cause_of(matcher)
-        if not allowed:
-            break
-    return None
+    def _fail(self, failure: GrammarFailure) -> None:
+        self.failure = (
+            f"the constraint failed after {len(self._tokens)} tokens ({failure}): simplify it"
+        )

@@ -87,6 +87,8 @@ class HealingGuide:
 
     __slots__ = ("_healer", "_inner", "_removed", "_written")
 
+    failure = ""  # it has no grammar to fail
+
     def __init__(self, healer: Healer, removed: list[int], inner: "Guide") -> None:
         self._healer, self._removed, self._inner = healer, removed, inner
         self._written: list[int] = []
@@ -97,20 +99,24 @@ class HealingGuide:
     def limits(self, index: int) -> bool:
         return index < self._longest or self._inner.limits(index)
 
-    def fill(self, masks: NDArray[np.uint32], index: int, drafts: Sequence[int]) -> None:
-        self._inner.fill(masks, index, drafts)
+    def fill(
+        self, masks: NDArray[np.uint32], index: int, drafts: Sequence[int], deadline: float
+    ) -> int:
+        self._inner.fill(masks, index, drafts, deadline)
         for offset, mask in enumerate(masks[: max(self._longest - index, 0)]):
             written = [*self._written, *drafts[:offset]]
             if owed := self._owed(written):
                 follows = written == self._removed[: len(written)]
                 mask[:] = self._healer.mask(owed, self._removed[len(written)] if follows else None)
+        return len(masks)
 
     def forced(self) -> list[int]:
         return []
 
-    def push(self, token: int) -> None:
+    def push(self, token: int) -> str | None:
         if len(self._written) < self._longest:
             self._written.append(token)
+        return self._inner.push(token)
 
     @property
     def _longest(self) -> int:

@@ -3,12 +3,12 @@
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from fastgen._text import grammar
 from fastgen._text.call_forms import FORMS, Calling
-from fastgen._text.grammar import literal
+from fastgen._text.grammar import Grammar, literal
 
 OPEN, CLOSE, GAP = "<think>", "</think>", "\n\n"
 SPACES = " \t\r\n"  # that may come before a tag at the start of an answer
@@ -19,7 +19,7 @@ Stage = Literal["before", "inside", "after"]  # the reasoning
 class Outline:
     stage: Stage  # where the answer starts. It is "after" unless reasoning is to be kept apart
     calling: Calling | None
-    constraint: str | None  # the grammar of its text
+    constraint: Grammar | None  # the grammar of its text
 
     @property
     def is_plain(self) -> bool:
@@ -30,7 +30,7 @@ class Outline:
         """Whether a grammar gives its first character. Else white space may come before a tag."""
         return self.constraint is not None or bool(self.calling and self.calling.required)
 
-    def grammar(self, control: Mapping[str, int]) -> str | None:
+    def grammar(self, control: Mapping[str, int]) -> Grammar | None:
         """`control` has the ids of the model's control tokens."""
         if self.is_plain or not (self.calling or self.constraint):
             return self.constraint
@@ -44,7 +44,7 @@ def stage_after(text: str) -> Stage:
     return "after" if text.strip() else "before"
 
 
-def of_arguments(schema: str) -> str:
+def of_arguments(schema: str) -> Grammar:
     """With the spaces that templates write, and so that models know."""
     return grammar.of_schema(json.loads(schema), item_separator=", ", key_separator=": ")
 
@@ -56,10 +56,10 @@ class _Rules:
         self._outline, self._control = outline, control
         self._lines, self._parts = (
             [r"TEXT: /(?s:.*)/", f"SPACE: ({' | '.join(map(literal, SPACES))})*"],
-            dict[str, str](),
+            dict[str, Grammar](),
         )
 
-    def compose(self) -> str:
+    def compose(self) -> Grammar:
         outline, calling, answers = self._outline, self._outline.calling, []
         if outline.constraint and not (calling and calling.required):
             self._parts["constraint"] = outline.constraint
@@ -69,7 +69,8 @@ class _Rules:
         if calling:
             answers.append(self._calls(calling))
         start = f"start: {self._thought()} ({' | '.join(answers)})"
-        return grammar.composed("\n".join([start, *self._lines]), **self._parts)
+        whole = grammar.composed("\n".join([start, *self._lines]), **self._parts)
+        return replace(whole, text=outline.constraint or "free")
 
     def _thought(self) -> str:
         stage, is_exact = self._outline.stage, self._outline.is_exact

@@ -210,29 +210,6 @@ def test_a_bad_constraint_gets_one_line_and_harms_no_other(gen, solo, bad, phras
     assert joined([*pieces, *stream])[1] == solo.generate([PROMPTS[2]], MIXED[2])[0].token_ids
 
 
-def test_a_grammar_that_fails_on_the_way_ends_its_own_answer_alone(gen, solo, caplog):
-    """Its rows grow with the text, past the parser's limit."""
-    many = "\n| ".join(f'"a" s "{i}"?' for i in range(400))
-    endless = args(200, grammar=f'start: "b" s "."\ns: {many} | "a"', logit_bias={100: 50.0})
-    failed, other = gen.generate([ids(5), PROMPTS[2]], [endless, MIXED[2]])
-    assert failed.finish_reason == "length" and "its grammar failed" in caplog.text
-    assert re.fullmatch("ba*", failed.text)
-    assert bits([other]) == bits(solo.generate([PROMPTS[2]], MIXED[2]))
-
-
-@pytest.mark.parametrize("settings", [{}, {"speculate": 4, "ops": LIKE_A_GPU}])
-def test_a_mask_that_takes_too_long_cuts_its_own_answer_alone(smol, settings, caplog):
-    pattern = r"no way, (never|not) at all, my friend|yes, (.{1,80}\n?){1,20}END"
-    with build(smol, **settings) as gen:
-        first = {word: {gen.tokenizer.encode(word)[-1]: 100.0} for word in ("yes", "no")}
-        yes, no = (args(20, regex=pattern, logit_bias=bias) for bias in first.values())
-        (alone,) = gen.generate(["Hi"], no)
-        cut, beside = gen.generate(["Hi"] * 2, [yes, no])
-        assert bits([beside, *gen.generate(["Hi"], no)]) == bits([alone] * 2)
-    assert re.fullmatch(pattern, alone.text) and alone.finish_reason == "stop"
-    assert cut.finish_reason == "length" and caplog.text.count("its grammar failed") == 1
-
-
 def test_a_long_chain_of_references(gen):
     chain = {str(i): {"$ref": f"#/$defs/{i + 1}"} for i in range(7000)} | {"7000": {"type": "null"}}
     (answer,) = gen.generate([ids(5)], args(json_schema={"$ref": "#/$defs/0", "$defs": chain}))

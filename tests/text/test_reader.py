@@ -65,7 +65,7 @@ def with_tools(p, **fields):
 
 
 def allows(p, prompt, answer, **settings):
-    matcher = p.matcher(prompt, checked_args(GenArgs(**settings))).start.deep_copy()
+    matcher = p.matcher(prompt, checked_args(GenArgs(**settings))).shared_start()._matcher
     ids = p.vocabulary.encode(answer) if isinstance(answer, str) else answer
     return matcher.consume_tokens(ids) and matcher.is_accepting()
 
@@ -197,7 +197,10 @@ def test_whatever_the_grammar_allows_is_read_as_valid(model, kind, form):
         prompt = with_tools(p, tool_choice="required" if required else "auto")
         schema = draw.choice([None, SCHEMA])
         settings = {"json_schema": schema, "separate_reasoning": draw.random() < 0.6}
-        matcher, ids = p.matcher(prompt, checked_args(GenArgs(**settings))).start.deep_copy(), []
+        matcher, ids = (
+            p.matcher(prompt, checked_args(GenArgs(**settings))).shared_start()._matcher,
+            [],
+        )
         while not matcher.is_stopped():
             word = draw.choice(words)
             if matcher.validate_tokens(word) < len(word) or word == [EOS]:

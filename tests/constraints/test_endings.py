@@ -1,0 +1,82 @@
+"""Where a constrained answer ends, and what it then says of itself."""
+
+from collections import Counter
+
+import pytest
+import scipy.stats
+
+from fastgen import GenArgs
+from tests.engine.helpers import build, byte_ids, ids, joined, oracle, saying
+
+EOS = 2
+
+
+@pytest.fixture(scope="module")
+def scripted(folder):
+    """The answer of a model that wants to write `text`, and then to end."""
+    with build(folder, backend="reference") as gen:
+        gen._core.engine.scheduler.drafter.cheap_rows = 0  # a script gives one token a step
+
+        def answer(text, **settings):
+            with saying(gen, [*byte_ids(text), EOS]):
+                return gen.generate([ids(5)], GenArgs(60, temperature=0, **settings))[0]
+
+        yield answer
+
+
+@pytest.mark.parametrize(
+    "constraint",
+    [
+        {"regex": "10?|[2-9]"},
+        {"regex": r"\d+"},
+        {"json_schema": {"type": "integer", "minimum": 1, "maximum": 10}},
+        {"grammar": 'root ::= "1" | "10"'},
+        {"grammar": 'start: "1" "0"?'},
+    ],
+    ids=str,
+)
+def test_a_forbidden_token_ends_an_answer_that_may_end(scripted, constraint):
+    answer = scripted("1\n", **constraint)
+    assert (answer.text, answer.finish_reason) == ("1", "stop")
+    assert answer.token_ids == byte_ids("1\n")  # as a stop token is, it is kept out of the text
+    assert scripted("10\n", **constraint).text == "10"
+
+
+def test_a_forbidden_token_ends_no_answer_that_is_empty_partial_or_too_short(scripted):
+    assert scripted("\n", regex="a*", logit_bias={EOS: -100.0}).text.startswith("a")
+    assert scripted("1\n", regex="1(23)?4").text in ("14", "1234")
+    assert scripted("1\n\n\n", regex="10*", min_tokens=3).text == "100"
+
+
+def test_an_answer_goes_on_as_often_as_the_model_would(gen, model):
+    prompt, (one, zero), draws = byte_ids("Say: "), byte_ids("10"), 1000
+    logits = oracle(model, [*prompt, one])[-1]
+    logits[zero] += 5
+    chance = float(logits.softmax(0)[zero])
+    settings = {"temperature": 1.0, "top_p": 1.0, "seed": 0, "logit_bias": {zero: 5.0}}
+    answers = gen.generate([prompt], GenArgs(4, n=draws, regex="10?", **settings))
+    seen = Counter(answer.text for answer in answers)
+    assert seen.keys() == {"1", "10"}
+    assert scipy.stats.binomtest(seen["10"], draws, chance).pvalue > 1e-3
+
+
+@pytest.mark.parametrize("stop", [{"stop": ["e"]}, {"stop_token_ids": byte_ids("e")}], ids=str)
+def test_a_stop_that_cuts_constrained_text_is_an_error(scripted, stop):
+    cut = scripted("praise", regex="praise|spam", **stop)
+    assert (cut.text, cut.finish_reason) == ("prais", "error")
+    assert "drop that stop" in cut.error and "\n" not in cut.error
+    whole = scripted("praise", regex="[a-z]+", **stop)
+    assert (whole.text, whole.finish_reason, whole.error) == ("prais", "stop", None)
+
+
+def test_a_stop_string_is_judged_by_the_text_that_it_leaves(scripted):
+    assert scripted("ab--c", regex="[a-c]+(--c)?", stop=["--"]).finish_reason == "stop"
+    assert scripted("ab--c", regex="[a-c]+--c?", stop=["--"]).finish_reason == "error"
+    thinking = {"separate_reasoning": True, "stop": ["x"]}
+    assert scripted("<think>x</think>\n\nabx", regex="abx?", **thinking).finish_reason == "stop"
+    assert scripted("<think>x</think>\n\nabx", regex="abx", **thinking).finish_reason == "error"
+
+
+def test_a_stream_says_so_too(gen):
+    pieces = list(gen.stream(ids(5), GenArgs(9, regex="abcd", stop=["c"])))
+    assert joined(pieces)[0] == "ab" and pieces[-1].finish_reason == "error"

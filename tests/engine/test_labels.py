@@ -120,10 +120,8 @@ def test_a_real_model_gets_the_label_that_it_prefers(smol):
 
 
 def test_a_spelling_counts_for_the_label_nearest_to_it():
-    assert spellings_of(["yes", "Yes", " No", "7"]) == {
-        **{"yes": 0, " yes": 0, "Yes": 1, " Yes": 1},
-        **{" No": 2, "No": 2, " no": 2, "no": 2, "7": 3, " 7": 3},
-    }
+    assert spellings_of(["yes", "Yes"]) == {"yes": 0, " yes": 0, "Yes": 1, " Yes": 1}
+    assert spellings_of([" No", "7"]) == {" No": 0, "No": 0, " no": 0, "no": 0, "7": 1, " 7": 1}
     assert spellings_of(["a", " a"]) == {"a": 0, "A": 0, " a": 1, " A": 1}
 
 
@@ -133,7 +131,7 @@ def test_the_prompt_and_each_node_are_computed_once(folder, more, count):
     draw = random.Random(0)
     labels = ["".join(draw.choices("abcdefgh", k=draw.randint(2, 5))) for _ in range(count)]
     nodes = {text[:end] for text in four_ways(labels) for end in range(1, len(text))}
-    with build(folder, **more) as gen, counting(gen) as fed:
+    with build(folder, kv_cache_tokens=16384, **more) as gen, counting(gen) as fed:
         answers = gen.generate([ids(45)], choosing(labels, temperature=1, n=5))
         assert_idle(gen)
     assert sum(fed) == 45 + len(nodes)

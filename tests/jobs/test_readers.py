@@ -67,6 +67,7 @@ def test_encodings_line_ends_and_gzip(read, kind, encoding):
         CLEAN["json"],
         json.dumps(ROWS),
         json.dumps(ROWS)[:-1] + ",]",
+        f"```json\n{CLEAN['json']}\n```\n",
         "\n \n" + CLEAN["jsonl"].replace("\n", "\n\n"),
         CLEAN["jsonl"].replace("{", "\ufeff{"),
         "".join(json.dumps(row, indent=2) + "\n" for row in ROWS),

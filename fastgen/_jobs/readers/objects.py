@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Iterable, Iterator
 from decimal import Decimal
+from itertools import chain
 from typing import Any
 
 from fastgen._jobs.names import DEMANDS
@@ -68,7 +69,8 @@ def _values(pieces: text.Lines, array: bool) -> text.Lines:
             if len(held) == tried:
                 cause = f"line {number} is cut off, not valid JSON or over 16 MiB"
                 raise ConfigError(f"{cause}: mend it, or write one object a line") from None
-    if held[start + 1 :].strip() or text.peek(pieces, _COMMENTS)[0]:
+    rest = ((number, line) for line in held[start + 1 :].split("\n"))
+    if text.peek(chain(rest, pieces), _COMMENTS)[0]:
         raise ConfigError("more follows the JSON array: keep one, or write one object a line")
 
 

@@ -102,10 +102,8 @@ class Window:
 
     def add(self, task: Task) -> int:
         """Returns about its size, in characters."""
-        text = _text(task)
-        self._tasks.append((text, task))
-        rest = task.suffix, task.continuation, task.kept, task.settings
-        size = len(text) + len(str(rest)) + 32 * len(task.samples)
+        self._tasks.append((_text(task), task))
+        size = _size(task)
         self._characters += size
         return size
 
@@ -124,12 +122,11 @@ class Window:
 
 def read_ahead(rows: Iterator[Row]) -> list[Row]:
     """As many as one window holds."""
-    window, found = Window(), []
+    found, characters = [], 0
     for row in islice(rows, WINDOW_ROWS):
         found.append(row)
-        if row.task:
-            window.add(row.task)
-        if window.full:
+        characters += _size(row.task) if row.task else len(str(row.kept))
+        if characters >= WINDOW_CHARACTERS:
             break
     return found
 
@@ -140,6 +137,11 @@ def kinship(one: Task, other: Task) -> int:
         return 0
     a, b = _text(one), _text(other)
     return next((i for i, n in enumerate(_PREFIX_LENGTHS) if a[:n] != b[:n]), len(_PREFIX_LENGTHS))
+
+
+def _size(task: Task) -> int:
+    rest = task.suffix, task.continuation, task.kept, task.settings
+    return len(_text(task)) + len(str(rest)) + 32 * len(task.samples)
 
 
 def _text(task: Task) -> str:

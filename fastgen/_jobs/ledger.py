@@ -105,6 +105,8 @@ class Ledger:
 
     def move(self, path: Path) -> None:
         if self.path.exists():
+            for name in (self.path, path):  # opening it has undone any half-made change
+                Path(f"{name}-journal").unlink(missing_ok=True)
             self.path.rename(path)
         self.path = path
         if not self.absent:  # SQLite would go on naming its journal after the old path

@@ -114,8 +114,8 @@ class Migration:
         if outdated := verdicts.outdated():
             copy = _copy_answers(self.files)
             log.warning(
-                "%s: an earlier release read the settings or followed the constraints of %s "
-                "otherwise, so they are answered again. All earlier answers are kept in %s",
+                "%s: earlier releases treated constraints, tools or a row's settings in another "
+                "way, so %s answered again. All earlier answers are kept in %s",
                 self.files.output.path,
                 outdated,
                 copy,
@@ -202,14 +202,14 @@ class _Verdicts:
         return lost_rows(self._job.limit, self._ledger.last)
 
     def outdated(self) -> str | None:
-        """Those rows, in words."""
+        """Those rows, as the subject and verb of a sentence."""
         query = (
             "SELECT count(*), min(position), place FROM rows WHERE reading = ? AND digest IS NULL"
         )
         number, _, first = self._db.execute(query, (self._chosen,)).fetchone()
         if number > 1:
-            return f"{number:,} rows, from {first} on,"
-        return first
+            return f"{number:,} rows, from {first} on, are"
+        return f"{first} is" if number else None
 
     def keeps_a_chat(self) -> bool:
         query = "SELECT 1 FROM rows WHERE reading = ? AND is_chat AND digest IS NOT NULL"

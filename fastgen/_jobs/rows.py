@@ -161,7 +161,7 @@ class Interpreter:
                 given, body, self._job.engine.lora
             )
         else:
-            prompts, settings = [self._prompt(given, textual)], self._own_settings(record)
+            prompts, settings = [self._prompt(record)], self._own_settings(record)
             prompts = [*map(demands.unpadded_calls, prompts)] if record.padded else prompts
             asked = self._own_demands(record)
             settings |= demands.settings(asked)
@@ -220,11 +220,13 @@ class Interpreter:
                 settings[name] = _cell(key, value) if record.textual else checks.whole(value)
         return settings
 
-    def _prompt(self, given: dict[str, Any], textual: bool) -> Any:
+    def _prompt(self, record: Record) -> Any:
+        given, textual = record.fields, record.textual
         if self._template is not None:
             absent = [name for name in self._slots if name not in given]
-            # A table leaves its empty cells out.
-            if absent and (not textual or len(absent) == len(self._slots)):
+            if len(absent) < len(self._slots):  # some of a table's cells may be empty, but not all
+                absent = [name for name in absent if name not in record.columns]
+            if absent:
                 raise _lacks(absent[0], given, "add it, or change --template")
             return "".join(text + _text(given, name) for text, name in self._template)
         names = [self._job.prompt_field] if self._job.prompt_field else PROMPTS

@@ -58,6 +58,16 @@ def test_a_template_makes_data_of_its_fields_and_the_flag_decides_the_rest(desk)
     assert "now asks for fewer" in desk.refused(*flags, "--no-row-settings")
 
 
+def test_a_template_may_name_an_empty_cell_but_no_missing_column(desk):
+    desk.input = desk.folder / "in.csv"
+    rows = ["title,review", ",Good", ",Bad"]
+    assert desk.answers(rows, "--template={title}{review}") == desk.answers(
+        rows, "--template={review}"
+    )
+    for row in desk.answers(rows, "--template={titel}{review}", status=1):
+        assert "the row has no 'titel'" in row["error"]
+
+
 def test_the_job_stops_before_the_weights_load_or_an_old_output_goes(desk, monkeypatch):
     desk.answers(prompts(2))
     desk.write([*prompts(500), {"prompt": "a", "seed": 1}])

@@ -14,6 +14,7 @@ class Record(NamedTuple):
     error: str | None = None  # this row could not be read: cause and remedy
     textual: bool = False  # CSV and TSV: every value is a str, and empty cells are left out
     padded: bool = False  # Parquet: an object has the keys of all in its column, with nulls
+    columns: tuple[str, ...] = ()  # CSV and TSV: the header's names, whichever cells are empty
 
 
 def fold(name: str) -> str:

@@ -68,7 +68,7 @@ def _judge(line: str, wanted: frozenset[str], choices: str) -> tuple[int, int, s
 
 def _named(rows: _Rows, wanted: frozenset[str]) -> Iterator[Record]:
     header, usual = next(rows, (0, []))[1], 0
-    names = spell(tuple(header), wanted)
+    names = tuple(spell(tuple(header), wanted))
     width = max((at for at, name in enumerate(header, 1) if name.strip()), default=0)
     for number, cells in rows:
         if (cells == header and width > 1) or (cells and "".join(cells).strip() in ("", "```")):
@@ -79,7 +79,7 @@ def _named(rows: _Rows, wanted: frozenset[str]) -> Iterator[Record]:
         if not width <= len(cells) <= max(len(header), usual) or "".join(cells[width:]).strip():
             cause = cause or f"the row has {len(cells)} cells for {width} names: check its quotes"
         fields = {name: cell for name, cell in zip(names, cells, strict=False) if name and cell}
-        yield Record(f"line {number}", {} if cause else fields, cause, textual=True)
+        yield Record(f"line {number}", {} if cause else fields, cause, textual=True, columns=names)
 
 
 def _as_typed(line: str, mark: str) -> list[str]:

@@ -15,7 +15,7 @@ from tests.jobs.desk import interrupt, nothing, prompts, user
 from tests.jobs.test_openai import CHAT, TEXT, request
 
 ROOM = "--max-tokens=40"
-UNENFORCEABLE = {"type": "array", "uniqueItems": True}
+UNENFORCEABLE = {"type": "array", "contains": {"const": 1}}
 
 
 def record(**properties):
@@ -106,7 +106,7 @@ def test_min_tokens(desk):
 def test_a_bad_constraint_harms_its_row_alone(desk):
     desk.flags = ("--row-settings",)
     bad = {
-        "uniqueItems": {"guided_json": UNENFORCEABLE},
+        "contains": {"guided_json": UNENFORCEABLE},
         "cannot be enforced": {"guided_regex": "("},
         "not JSON": {"guided_choice": "yes, no"},
         "keep one": {"guided_regex": "a", "guided_choice": ["a"]},
@@ -129,7 +129,7 @@ def test_a_bad_constraint_harms_its_row_alone(desk):
 def test_a_jobs_bad_constraint_is_refused_before_the_weights_load(desk, monkeypatch, flags):
     monkeypatch.delattr(building, "load")
     desk.write(prompts(3))
-    assert "uniqueItems" in desk.refused(saved(desk, UNENFORCEABLE), *flags)
+    assert "contains" in desk.refused(saved(desk, UNENFORCEABLE), *flags)
     assert desk.run("--regex=(", *flags).err.count("\n") == 1
 
 
@@ -142,10 +142,12 @@ def test_only_a_whole_value_is_parsed(desk):
         {"guided_json": {"type": "null"}},
         {"guided_regex": "12"},
     ]
-    found = desk.answers([{"prompt": "a"} | row for row in rows], ROOM)
+    found = desk.answers([{"prompt": "a"} | row for row in rows], ROOM, status=1)
+    assert "a stop string" in found[1]["error"]
     assert [row.get("parsed", "none") for row in found] == ["none", "none", "none", None, "none"]
     biases = {str(ord(char) + 3): bias for char, bias in {"9": 170, "e": 150}.items()}
     huge = {"logit_bias": biases | {"2": 30}, "frequency_penalty": 40, "temperature": 0}
+    huge["min_tokens"] = 5
     (row,) = desk.answers([{"prompt": "a", "guided_json": {"type": "number"}} | huge], ROOM)
     assert (row["text"], row["finish_reason"], "parsed" in row) == ("9e999", "stop", False)
 

@@ -27,6 +27,14 @@ def test_a_line_has_the_shares_of_the_labels(desk, gen):
     assert f"the labels {mean:.1%} of its probability" in desk.run(*flags).err
 
 
+def test_a_prompt_must_leave_room_for_the_longest_label(desk):
+    desk.write([{"prompt": "x" * 250}])
+    flags = "--choice=complaint", "--choice=spam"
+    assert "--truncate" in desk.run(*flags, "--dry-run").out
+    assert desk.run(*flags, "--truncate=left").status == 0
+    assert desk.rows[0]["prompt_tokens"] == 256 - len("complaint")
+
+
 def test_the_summary_counts_the_cut_answers_of_every_run(desk):
     decoy = {"gold": {"finish_reason": "length"}, "guided_regex": "a"}
     desk.write([{"prompt": "a", "guided_regex": "a{9}"}, {"prompt": "a"} | decoy])

@@ -67,7 +67,6 @@ def test_encodings_line_ends_and_gzip(read, kind, encoding):
         CLEAN["json"],
         json.dumps(ROWS),
         json.dumps(ROWS)[:-1] + ",]",
-        f"```json\n{CLEAN['json']}\n```\n",
         "\n \n" + CLEAN["jsonl"].replace("\n", "\n\n"),
         CLEAN["jsonl"].replace("{", "\ufeff{"),
         "".join(json.dumps(row, indent=2) + "\n" for row in ROWS),
@@ -187,6 +186,10 @@ def test_broken_syntax_costs_a_line_but_stops_an_array(read, bad):
     assert outline(lines) == [("line 1", "a"), ("line 2", None), ("line 3", "b")]
     with pytest.raises(ConfigError, match="not valid JSON.*one object a line"):
         read("a.json", f"[{','.join(rows)}]")
+
+
+def test_an_array_in_a_markdown_fence(read):
+    assert fields(read("a.json", f"```json\n{CLEAN['json']}\n```\n")) == ROWS
 
 
 def test_a_title_above_an_array_is_not_passed_over_in_silence(read):

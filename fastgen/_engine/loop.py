@@ -246,7 +246,7 @@ class Engine:
             self._retire(self._in_flight.popleft())
 
     def _retire(self, launched: _Launched) -> None:
-        start, step = launched.start, launched.step
+        step = launched.step
         with punctual():
             self._ops.wait(launched.end)
         unmasked, late = step.plan.unmasked_rows, []
@@ -279,16 +279,22 @@ class Engine:
             self.scheduler.settle(draft)
         for request in late:
             self.scheduler.retract(request)
+        self._count(launched, prompt_tokens, delivered)
 
+    def _count(self, launched: _Launched, prompt_tokens: int, delivered: int) -> None:
+        start, step = launched.start, launched.step
         counters, seconds = self.counters, start.elapsed_time(step.end) / 1000
         if step.capture:
             capturing = step.capture[0].elapsed_time(step.capture[1]) / 1000
             counters.seconds["warmup"] += capturing
             seconds -= capturing
-        counters.seconds[step.phase] += seconds
-        counters.tokens[step.phase] += prompt_tokens if step.phase == "prefill" else delivered
-        counters.moved[step.phase] += step.traffic[0]
-        counters.needed[step.phase] += step.traffic[1]
+        # Labels' tokens are read as a prompt's are, even where a graph that decodes can do it.
+        only_labels = all(request.candidates for request, *_ in step.plan.work)
+        phase = "prefill" if only_labels else step.phase
+        counters.seconds[phase] += seconds
+        counters.tokens[phase] += prompt_tokens if phase == "prefill" else delivered
+        counters.moved[phase] += step.traffic[0]
+        counters.needed[phase] += step.traffic[1]
 
     def _deliver(self, request: Request, token: int, results: NDArray[np.int32], row: int) -> None:
         floats, choice = results[row].view(np.float32), request.choice

@@ -5,8 +5,9 @@ from array import array
 from collections.abc import Callable, Iterator
 from functools import cache
 
-from fastgen._engine.choice import Choice, Reasoning, check_stop_ids
+from fastgen._engine.choice import Choice, check_stop_ids
 from fastgen._engine.messages import Ask
+from fastgen._engine.reasoning import Reasoning
 from fastgen._engine.samples import Sample, Transcript
 from fastgen._scheduling.request import Request
 from fastgen._text.guide import Guide

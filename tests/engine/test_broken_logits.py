@@ -10,6 +10,7 @@ from fastgen._cli.main import main
 from fastgen.slots import SlotEngine
 from tests import tiny
 from tests.engine.helpers import LIKE_A_GPU, assert_idle, bits, build, byte_ids, greedy, ids
+from tests.families import tiny as families
 
 BAD = byte_ids("~")[0]
 GOOD = [token for token in ids(40) if token != BAD][:37]
@@ -38,6 +39,16 @@ def test_it_gives_no_token_and_leaves_no_page(each_gen, args):
         assert failed(answer)
         assert (answer.text, answer.token_ids, answer.choice_probs) == ("", [], None)
     assert not each_gen._core.engine.scheduler.pool._page_of
+
+
+@pytest.mark.parametrize("name", ["gemma2", "opt", "olmo2", "mixtral", "qwen3-moe"])
+def test_no_cap_activation_or_router_hides_it(name, tmp_path):
+    model = families.build(name, tmp_path)
+    norms = [w for key, w in model.named_parameters() if "norm" in key and ".0." in key]
+    norms[-1][3] = math.nan
+    model.save_pretrained(tmp_path)
+    with build(tmp_path) as gen:
+        assert all(map(failed, gen.generate([GOOD[:1], GOOD[:9]], GenArgs(2))))
 
 
 def test_one_broken_label_fails_the_choice(gen):

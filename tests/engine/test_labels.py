@@ -1,10 +1,12 @@
 """Choices, by the likelihood of whole labels. transformers gives the likelihoods."""
 
 import asyncio
+import json
 import math
 import random
 from collections import Counter
 from contextlib import contextmanager, suppress
+from copy import deepcopy
 from dataclasses import replace
 from itertools import count, product
 
@@ -18,6 +20,8 @@ from scipy import stats
 from fastgen import FastGen, GenArgs, RequestError
 from fastgen._text.labels import spellings_of
 from fastgen.slots import SlotEngine
+from tests.distributed import launch
+from tests.engine import labels_worker
 from tests.engine.helpers import (
     LIKE_A_GPU,
     assert_idle,
@@ -27,6 +31,7 @@ from tests.engine.helpers import (
     ids,
     joined,
     oracle,
+    phases,
     picked,
     seeded,
 )
@@ -101,6 +106,7 @@ def test_shares_are_those_of_transformers(each_gen, model):
     agree()
 
 
+@pytest.mark.slow
 def test_a_real_model_gets_the_label_that_it_prefers(smol):
     model = transformers.AutoModelForCausalLM.from_pretrained(smol, dtype=torch.float32)
     tokenizer = transformers.AutoTokenizer.from_pretrained(smol)
@@ -134,7 +140,7 @@ def test_the_prompt_and_each_node_are_computed_once(folder, more, count):
     with build(folder, kv_cache_tokens=16384, **more) as gen, counting(gen) as fed:
         answers = gen.generate([ids(45)], choosing(labels, temperature=1, n=5))
         assert_idle(gen)
-    assert sum(fed) == 45 + len(nodes)
+    assert sum(fed) == 45 + len(nodes) == phases(gen.stats)["prefill"]
     assert len(fed) <= 6 + len(nodes) / 32
     assert [answer.cached_tokens for answer in answers] == [0, 44, 44, 44, 44]
 
@@ -286,3 +292,33 @@ def test_an_interrupt_anywhere_changes_no_other_choice(folder, solo):
             assert bits([update.completion(ids(15))]) == bits([wanted]), at
             assert_idle(gen)
         assert at > 200
+
+
+def test_an_adapter_scores_its_own_labels(folder, model, tmp_path):
+    peft = pytest.importorskip("peft")
+    from tests.models.helpers import save_adapter
+
+    tuned = peft.PeftModel.from_pretrained(deepcopy(model), save_adapter(model, tmp_path))
+    with build(folder, lora={"tuned": tmp_path}) as gen:
+        answers = gen.generate([ids(20)] * 2, [choosing(adapter="tuned"), choosing()])
+    for answer, each in zip(answers, (tuned, model), strict=True):
+        wanted = likelihoods(each, ids(20), four_ways(LABELS))
+        assert answer.choice_mass == pytest.approx(wanted.total(), rel=1e-3)
+
+
+def test_a_cancelled_choice_takes_its_probes_along(gen):
+    asks = gen._asks([ids(20)], gen._raw, choosing(KINDS, n=2))
+    with gen._session(lambda: asks) as session:
+        assert session.turn().load.waiting > 1
+    assert not gen._core.engine._live
+
+
+@pytest.mark.slow
+def test_on_two_ranks(folder, solo, tmp_path):
+    command = [*launch.one_node(2), "-m", labels_worker.__name__, tmp_path, folder]
+    (done,) = launch.run_together(command)
+    assert done.returncode == 0, done.stderr
+    first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2))
+    assert first == second
+    for (text, mass), (wanted, its_mass) in zip(first, labels_worker.answers(solo), strict=True):
+        assert (text, mass) == (wanted, pytest.approx(its_mass, rel=1e-3))

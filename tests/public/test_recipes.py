@@ -1,10 +1,11 @@
 """Runs the code of docs/recipes.md."""
 
+import gzip
 import json
 import re
 import runpy
-import shutil
 import subprocess
+import sys
 
 import pytest
 import torch
@@ -25,23 +26,33 @@ def blocks(language):
 def test_the_python_recipes(smol):
     exec("\n".join(blocks("python")), names := {})
     names["gen"].close()
-    assert [label in ("positive", "negative") for label in names["labels"]] == [True, True]
+    assert [label for label, _ in names["labels"]] == ["positive", "negative"]
+    assert all(share > 0.7 for _, share in names["labels"])
+    assert all(answer.choice_mass > 0.8 for answer in names["answers"])
     assert names["chances"][" Rome"] > 0.9
-    assert len(names["reasons"]) == 2 and all(names["reasons"])
+    capital, cats = names["reasons"]
+    assert "Paris" in capital and "purr" in cats
 
 
-def test_humaneval_gives_what_its_scorer_reads(smol, data, tmp_path, monkeypatch):
+def test_humaneval_solves_problems(smol, data, tmp_path, monkeypatch):
+    """With the smaller model, and three problems that are easy enough for it."""
     monkeypatch.chdir(tmp_path)
-    shutil.copy(data / "text" / "HumanEval.jsonl.gz", tmp_path)
+    every = gzip.decompress((data / "text" / "HumanEval.jsonl.gz").read_bytes()).splitlines(True)
+    easy = [every[number] for number in (28, 35, 53)]
+    (tmp_path / "HumanEval.jsonl.gz").write_bytes(gzip.compress(b"".join(easy)))
     (command,) = blocks("sh")
     words = subprocess.check_output(["bash", "-c", f"printf '%s\\0' {command}"], text=True)
-    assert main(words.split("\0")[1:-1]) == 0
-    lines = [*map(json.loads, (tmp_path / "samples.jsonl").read_text().splitlines())]
-    assert [line["task_id"] for line in lines] == ["HumanEval/0"] * 2 + ["HumanEval/1"] * 2
-    assert all("\ndef " not in line["completion"] for line in lines)
+    _, job, _, *flags = words.split("\0")[:-1]
+    assert main([job, str(smol), *flags, "--stop", "\n```"]) == 0  # a chat model closes a block
+    samples = map(json.loads, (tmp_path / "samples.jsonl").read_text().splitlines())
+    for problem, sample in zip(map(json.loads, easy), samples, strict=True):
+        assert sample["task_id"] == problem["task_id"]
+        check = f"\n{problem['test']}\ncheck({problem['entry_point']})"
+        program = problem["prompt"] + sample["completion"] + check
+        subprocess.run([sys.executable, "-I", "-c", program], check=True, timeout=60)
 
 
-def test_grpo_samples_from_the_weights_that_it_trains(tmp_path):
+def test_grpo_learns_from_samples_of_the_weights_that_it_trains(tmp_path):
     pytest.importorskip("trl")
     example, seen = runpy.run_path(f"{ROOT}/examples/grpo.py"), []
     tiny.build_hf(folder := tmp_path / "model")
@@ -53,13 +64,16 @@ def test_grpo_samples_from_the_weights_that_it_trains(tmp_path):
             logits = trainer.model(torch.tensor([prompt + answer])).logits[0, len(prompt) - 1 : -1]
         wanted = logits.log_softmax(-1)[range(len(answer)), answer].tolist()
         assert logprobs == pytest.approx(wanted, abs=1e-3)
-        assert len({*map(tuple, found["completion_ids"])}) > len(prompts) / 2
+        if len(seen) < 3:  # later it has learnt to end at once
+            assert len({*map(tuple, found["completion_ids"])}) > len(prompts) / 2
         seen.append(gen.score([prompt])[0][0])
         return found
 
     with FastGen.build(folder, device="cpu") as gen:
         rollouts = example["Rollouts"](gen)
-        trainer = example["trainer_for"](str(folder), checked, 3, str(tmp_path / "run"))
+        trainer = example["trainer_for"](str(folder), checked, 8, str(tmp_path / "run"))
         trainer.args.learning_rate = 1e-2
         trainer.train()
-    assert len(seen) == 3 and abs(seen[0] - seen[-1]) > 0.01
+    assert len(seen) == 8 and abs(seen[0] - seen[-1]) > 0.01
+    rewards = [line["reward"] for line in trainer.state.log_history if "reward" in line]
+    assert rewards[-1] > rewards[0] + 0.2, rewards

@@ -1,20 +1,106 @@
 """Some of a Hugging Face repository's files, all of one commit, through its cache."""
 
 import glob
-import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext, suppress
-from functools import partial
 from pathlib import Path
+from typing import Any
 
+from fastgen._base.tokenizer_names import TEMPLATES
 from fastgen.errors import CheckpointError
 
-TOKENIZER_FILE = re.compile(r"(\w*(token|chat_template)\w*|vocab)\.(json|model|jinja)|merges\.txt")
 REPO = r"\w[\w.-]*/\w[\w.-]*"
-Fetch = Callable[[list[str]], Path]
-Choose = Callable[[str, set[str], Fetch], Path]
-_log = logging.getLogger(__name__)
+_TOO_MANY_REQUESTS = 429
+_TRIES = 3
+
+
+class Repository:
+    """One commit's files, as the Hub lists them."""
+
+    def __init__(self, name: str, revision: str | None, files: Iterable[str]) -> None:
+        self.name, self.revision, self.files = name, revision, set(files)
+
+    def fetch(self, files: list[str]) -> Path:
+        """The folder that now holds those of `files` that the repository has."""
+        return self._snapshot(files, offline=False)
+
+    def has_cached(self, file: str) -> bool:
+        from huggingface_hub import try_to_load_from_cache
+
+        return isinstance(try_to_load_from_cache(self.name, file, revision=self.revision), str)
+
+    def peek(self, file: str, count: int) -> tuple[bytes, int] | None:
+        """A file's first `count` bytes and its size. None if it is as well to fetch all of it."""
+        from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url
+        from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff
+
+        if self.has_cached(file):
+            return None
+        url = hf_hub_url(self.name, file, revision=self.revision)
+        size = get_hf_file_metadata(url, retry_on_errors=True).size or 0
+        if size < 2 * count:
+            return None
+        headers, start = build_hf_headers() | {"Range": f"bytes=0-{count - 1}"}, bytearray()
+        timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
+        with http_stream_backoff("GET", url, headers=headers, timeout=timeout) as response:
+            hf_raise_for_status(response)
+            for chunk in response.iter_bytes():
+                start += chunk
+                if len(start) >= count:  # a mirror may pass over the range
+                    break
+        return bytes(start), size
+
+    def _snapshot(self, files: list[str], offline: bool) -> Path:
+        from huggingface_hub import snapshot_download
+
+        patterns = [glob.escape(file) for file in files if file in self.files]
+        return Path(
+            snapshot_download(
+                self.name, revision=self.revision, allow_patterns=patterns, local_files_only=offline
+            )
+        )
+
+
+class _Cached(Repository):
+    """It makes no request, and raises `LocalEntryNotFoundError` for a file that is not here."""
+
+    def fetch(self, files: list[str]) -> Path:
+        return self._snapshot(files, offline=True)
+
+    def peek(self, file: str, count: int) -> None:
+        return None
+
+
+class _Mirror(Repository):
+    """It cannot list a commit's tree, which a snapshot needs, so files come one by one."""
+
+    def __init__(self, name: str, revision: str | None, files: Iterable[str], commit: str) -> None:
+        super().__init__(name, revision, files)
+        self._commit = commit
+
+    def fetch(self, files: list[str]) -> Path:
+        from huggingface_hub.errors import RemoteEntryNotFoundError
+
+        folders = {self._one(file) for file in files if file in self.files}
+        if {folder.name for folder in folders} != {self._commit}:
+            # The names are of another commit, so an unlisted template or config may be there too.
+            for file in sorted(set(files) - self.files):
+                with suppress(RemoteEntryNotFoundError):
+                    folders.add(self._one(file))
+        if len(folders) > 1:
+            raise CheckpointError(f"{self.name} changed while it was being downloaded: run again")
+        return folders.pop()
+
+    def _one(self, file: str) -> Path:
+        from huggingface_hub import hf_hub_download
+
+        path = Path(hf_hub_download(self.name, file, revision=self.revision))
+        return path.parents[file.count("/")]
+
+
+# It fetches what is needed of a repository, or refuses it with a CheckpointError.
+Choose = Callable[[Repository], Path]
 
 
 def commit_of(path: Path) -> str | None:
@@ -24,7 +110,6 @@ def commit_of(path: Path) -> str | None:
 
 
 def download(name: str, choose: Choose, progress: bool, revision: str | None = None) -> Path:
-    """`choose(repo, names, fetch)` fetches what is needed of a repository's files."""
     from huggingface_hub.utils import disable_progress_bars
 
     try:
@@ -36,52 +121,75 @@ def download(name: str, choose: Choose, progress: bool, revision: str | None = N
         raise CheckpointError(_explain(name, revision, error)) from error
 
 
-def _from_hub(repo: str, choose: Choose, revision: str | None) -> Path:
+def _from_hub(name: str, choose: Choose, revision: str | None) -> Path:
+    """The cache is enough to start a model, but not to refuse one: its owner may have mended it."""
+    import huggingface_hub as hub
+    from huggingface_hub import errors
+
+    listed, refusal = None, None
+    try:
+        listed = {file.path for file in hub.get_cached_repo_tree(name, revision=revision)}
+        return choose(_Cached(name, revision, listed))
+    except (errors.CachedRepoTreeNotFoundError, errors.LocalEntryNotFoundError):
+        pass
+    except CheckpointError as error:
+        refusal = error
+
+    tries = 0
+    while True:
+        try:
+            repository, refusal = _online(name, revision), None
+            return choose(repository)
+        except CheckpointError:
+            raise
+        except (OSError, errors.HTTPError) as error:
+            if found := _from_cache_alone(name, choose, revision, listed):
+                return found
+            tries += 1
+            if tries == _TRIES or not _wait_out_rate_limit(error):
+                raise (refusal or error) from error.__cause__
+
+
+def _online(name: str, revision: str | None) -> Repository:
     import huggingface_hub as hub
     from huggingface_hub import constants, errors
 
-    def snapshot(files: list[str], offline: bool = False) -> Path:
-        patterns = [glob.escape(file) for file in files]
-        return Path(
-            hub.snapshot_download(
-                repo, revision=revision, allow_patterns=patterns, local_files_only=offline
-            )
-        )
+    info = hub.model_info(name, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+    with suppress(errors.HfHubHTTPError, ValueError):
+        if files := hub.list_repo_files(name, revision=info.sha):
+            return Repository(name, revision, files)
+    return _Mirror(name, revision, (file.rfilename for file in info.siblings or ()), str(info.sha))
 
-    def by_name(files: list[str]) -> Path:
-        paths = {
-            name: Path(hub.hf_hub_download(repo, name, revision=revision))
-            for name in names & {*files}
-        }
-        folders = {path.parents[name.count("/")] for name, path in paths.items()}
-        if len(folders) > 1:
-            raise CheckpointError(f"{repo} changed while it was being downloaded: run again")
-        return folders.pop()
 
-    cached = partial(snapshot, offline=True)
-    with suppress(errors.CachedRepoTreeNotFoundError, errors.LocalEntryNotFoundError):
-        tree = hub.get_cached_repo_tree(repo, revision=revision)
-        return choose(repo, {file.path for file in tree}, cached)
-    try:
-        info = hub.model_info(repo, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
-    except (OSError, errors.HTTPError):
-        # Other programs fill the cache with no listing to show that it is whole. Opening tells.
-        with suppress(errors.LocalEntryNotFoundError, CheckpointError):
-            root = cached([])
-            return choose(repo, {p.relative_to(root).as_posix() for p in root.rglob("*")}, cached)
-        raise
-    names = {file.rfilename for file in info.siblings or ()}
-    listed = False
-    with suppress(errors.HfHubHTTPError, ValueError):  # A snapshot needs what some mirrors lack.
-        listed = bool(hub.list_repo_files(repo, revision=info.sha))
-    folder = choose(repo, names, snapshot if listed else by_name)
-    if info.sha not in folder.parts:
-        _log.warning(
-            "%s changed since its files were listed, so a chat template or a config may be left "
-            "out: if one is, run again or use another HF_ENDPOINT",
-            repo,
+def _from_cache_alone(
+    name: str, choose: Choose, revision: str | None, listed: set[str] | None
+) -> Path | None:
+    """The model, if the cache has enough of it. Without its chat template, only chats fail.
+
+    Other programs fill the cache with no listing to show that it is whole. Then opening tells.
+    """
+    from huggingface_hub import errors, snapshot_download
+
+    with suppress(errors.LocalEntryNotFoundError, CheckpointError):
+        root = Path(
+            snapshot_download(name, revision=revision, allow_patterns=[], local_files_only=True)
         )
-    return folder
+        present = {path.relative_to(root).as_posix() for path in root.rglob("*")}
+        return choose(_Cached(name, revision, present | (listed or set()).difference(TEMPLATES)))
+    return None
+
+
+def _wait_out_rate_limit(error: BaseException) -> bool:
+    """Whether that was the error. The client waits like this for files, but not for model info."""
+    from huggingface_hub import constants
+    from huggingface_hub.utils import build_hf_headers, http_backoff
+
+    response: Any = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
+    if response is None or response.status_code != _TOO_MANY_REQUESTS:
+        return False
+    url, timeout = str(response.request.url), constants.HF_HUB_ETAG_TIMEOUT
+    http_backoff(response.request.method, url, headers=build_hf_headers(), timeout=timeout)
+    return True
 
 
 def _explain(repo: str, revision: str | None, error: Exception) -> str:
@@ -98,6 +206,11 @@ def _explain(repo: str, revision: str | None, error: Exception) -> str:
         )
     if isinstance(error, errors.OfflineModeIsEnabled):
         return f"{repo} is not a folder and is not wholly cached: unset HF_HUB_OFFLINE to fetch it"
+    if getattr(getattr(error, "response", None), "status_code", 0) == _TOO_MANY_REQUESTS:
+        return (
+            f"Hugging Face takes no more requests for now, so {repo} was not downloaded: "
+            "try again later, or run `hf auth login` for a higher limit"
+        )
     # The client's own words blame the network for whatever it met.
     cause = str(error.__cause__ or error).strip().partition("\n")[0] or type(error).__name__
     return (

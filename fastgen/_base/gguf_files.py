@@ -8,7 +8,10 @@ from pathlib import Path
 from fastgen.errors import CheckpointError
 
 _PART = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE)
-_NO_MODEL = re.compile(r"mmproj|^\.|^(?!.*(Q\d|F16|F32)).*imatrix", re.IGNORECASE)
+# A vision projector, a head for speculative decoding, a hidden file, or an importance matrix.
+_NO_MODEL = re.compile(
+    r"mmproj|^(mtp|eagle3|dflash|dspark)-|^\.|^(?!.*(Q\d|F16|F32)).*imatrix", re.IGNORECASE
+)
 _LISTED = 30
 
 

@@ -42,6 +42,7 @@ def export(
     try:
         with _staged(out) as stage:
             for name, content in tokenizer.items():
+                (stage / name).parent.mkdir(exist_ok=True)
                 (stage / name).write_bytes(content)
             (stage / "config.json").write_text(json.dumps(config, indent=2) + "\n")
             files = _write_shards(source, stage, progress)
@@ -75,7 +76,7 @@ def _staged(out: Path) -> Iterator[Path]:
             shutil.rmtree(stage := partial / "model", ignore_errors=True)  # a killed run's
             stage.mkdir()
             yield stage
-            for path in stage.iterdir():
+            for path in filter(Path.is_file, stage.rglob("*")):
                 with path.open("rb+") as file:
                     os.fsync(file.fileno())
             check_free(out)

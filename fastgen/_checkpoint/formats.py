@@ -43,8 +43,8 @@ def open_checkpoint(folder: Path) -> Checkpoint:
         return huggingface.open_folder(folder, weights)
     if meta.shard_files(names) or "params.json" in names:
         return meta.open_folder(folder, names)
-    if "config.json" in names and any(name.endswith(".safetensors") for name in names):
-        read_args(folder / "config.json")  # An unknown format may name its files in its own way.
+    if "config.json" in names:  # no weights would help a model that is unsupported
+        read_args(folder / "config.json")
     for pattern in ("*/params.json", "*/config.json", "snapshots/*/config.json"):
         if "config.json" not in names and (inner := sorted(folder.glob(pattern))):
             raise CheckpointError(f"{folder} holds no weights itself: give {inner[0].parent}")

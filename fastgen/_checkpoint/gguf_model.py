@@ -88,6 +88,16 @@ def open_file(path: Path) -> Checkpoint:
     return checkpoint
 
 
+def check_header(header: Header) -> None:
+    """Refuses what a model's first file shows to be unusable, without reading any tensor."""
+    architecture_of(header)
+    for name, entry in header.tensors.items():
+        _check_type(header.path, name, entry)
+    if (header.values.get("split.count") or 1) == 1:
+        stored = (name for name in ROPE_FACTORS if name in header.tensors)
+        config_of(header, header.tensors, {name: [1.0] for name in stored})
+
+
 def _open_parts(first: Header) -> tuple[dict[str, Entry], dict[str, Stored]]:
     """Each tensor as the header has it, and as rows of floats or of bytes."""
     names, entries, tensors = parts_of(first.path.name), dict[str, Entry](), dict[str, Stored]()
@@ -105,12 +115,16 @@ def _open_parts(first: Header) -> tuple[dict[str, Entry], dict[str, Stored]]:
     return entries, tensors
 
 
-def _as_rows(file: TensorFile, name: str, entry: Entry) -> Stored:
+def _check_type(path: Path, name: str, entry: Entry) -> None:
     if entry.type_name not in _FLOATS and entry.type_name not in TYPES:
         raise CheckpointError(
-            f"{file.path}: {name[:80]!r} is stored as {entry.type_name}, which fastgen does not "
+            f"{path}: {name[:80]!r} is stored as {entry.type_name}, which fastgen does not "
             f"read: use a file of {', '.join([*_FLOATS, *TYPES])}, such as Q4_K_M or Q8_0"
         )
+
+
+def _as_rows(file: TensorFile, name: str, entry: Entry) -> Stored:
+    _check_type(file.path, name, entry)
     dtype = _FLOATS.get(entry.type_name, torch.uint8)
     if len(entry.shape) == 1:
         return Stored(file, name, entry.shape, dtype, entry.start, (1,))
@@ -175,7 +189,9 @@ def _end_ids(header: Header, vocab_size: int) -> tuple[int, ...]:
     eos, eot, eom = (
         header.values.get(f"tokenizer.ggml.{x}_token_id") for x in ("eos", "eot", "eom")
     )
-    ids = [i for i in (eos, eot, eom) if type(i) is int and 0 <= i < vocab_size]
+    listed = header.values.get("tokenizer.ggml.eos_token_ids")  # Ollama's converter writes this
+    more = listed if isinstance(listed, list) else []
+    ids = [i for i in (eos, eot, eom, *more) if type(i) is int and 0 <= i < vocab_size]
     if eos is not None and eos not in ids:
         raise CheckpointError(
             f"{header.path}: its EOS id, {brief(eos)}, is not one of its {vocab_size} ids: {AGAIN}"

@@ -36,6 +36,7 @@ from fastgen._quantized.packed import title_of
 from fastgen._scheduling.drafter import Drafter
 from fastgen._scheduling.pages import PagePool
 from fastgen._scheduling.scheduler import Scheduler
+from fastgen._text.load import load_vocabulary
 from fastgen._text.prompts import Prompter
 from fastgen.config import GenArgs, checked_args
 from fastgen.errors import ConfigError
@@ -51,7 +52,9 @@ CHEAP_ROWS_ON_CPU, CHEAP_ROWS_ON_GPU = 16, 64
 def find(model: str, options: Options) -> tuple[Ranks, Path]:
     """Joins the other ranks, and downloads the model if need be."""
     _, ranks = selection.join(options)
-    return ranks, ranks.together(lambda: locate(model, options.revision, progress=shows_progress()))
+    read_tokenizer = None if options.tokenizer_path else load_vocabulary
+    fetch = partial(locate, progress=shows_progress(), read_tokenizer=read_tokenizer)
+    return ranks, ranks.together(lambda: fetch(model, options.revision))
 
 
 def shows_progress() -> bool:

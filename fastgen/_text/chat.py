@@ -1,6 +1,5 @@
 """Chooses a conversation's format, and refuses what that format would leave out."""
 
-import logging
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
@@ -9,8 +8,9 @@ from typing import TYPE_CHECKING
 from fastgen._base.gguf_files import is_gguf
 from fastgen._text.budget import Pieces
 from fastgen._text.call_forms import Calling, form_of
+from fastgen._text.config import model_type
 from fastgen._text.formats import family_format
-from fastgen._text.load import find_template, find_tool_template
+from fastgen._text.load import find_template, find_tool_template, has_metas_format, settings_of
 from fastgen._text.messages import ChatOptions, Message, check_ending
 from fastgen._text.vocabulary import Vocabulary
 from fastgen.errors import RequestError
@@ -19,14 +19,15 @@ if TYPE_CHECKING:
     from fastgen._text.template import ChatTemplate
 
 
-log = logging.getLogger("fastgen")
-
-
 class ChatFormat:
     """A model's own template, or else Meta's format. Nothing is read before the first chat."""
 
-    def __init__(self, vocabulary: Vocabulary, folders: tuple[Path, ...], is_llama: bool) -> None:
-        self._vocabulary, self._folders, self._is_llama = vocabulary, folders, is_llama
+    def __init__(
+        self, vocabulary: Vocabulary, folder: Path, tokenizer: Path, tokenizer_named: bool
+    ) -> None:
+        self._vocabulary, self._folder = vocabulary, folder
+        self._tokenizer, self._tokenizer_named = tokenizer, tokenizer_named
+        self._folders = settings_of(tokenizer), folder  # where a template may be
 
     @property
     def source(self) -> str | None:
@@ -55,11 +56,15 @@ class ChatFormat:
 
     @cached_property
     def _family_format(self) -> Callable[[Vocabulary, list[Message], str], Pieces]:
-        write = family_format(self._vocabulary, self._is_llama)
-        if is_gguf(model := self._folders[-1]):
-            remedy = "if it has another, give the original's with --tokenizer-path"
-            log.warning("%s has no chat template, so it gets Llama's format: %s", model, remedy)
-        return write
+        is_metas = has_metas_format(self._folder, self._tokenizer, self._tokenizer_named)
+        if is_metas and model_type(self._folder) == "llama":
+            return family_format(self._vocabulary, True)
+        beside = "" if is_gguf(self._folder) else "put its chat_template.jinja beside it, "
+        raise RequestError(
+            f"this model has no chat template: {beside}name a tokenizer that has one with "
+            "--tokenizer-path, or give a raw prompt "
+            "(--no-instruction-tags, or `generate` in Python)"
+        )
 
     def calling(self, options: ChatOptions) -> Calling | None:
         if not (tools := options.shown_tools):

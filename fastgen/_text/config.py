@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 from fastgen._base.files import read_json
 from fastgen._base.gguf_files import is_gguf
+from fastgen._base.tokenizer_names import SETTINGS_FILES
 from fastgen.errors import CheckpointError
 
 if TYPE_CHECKING:
     from fastgen._text.gguf_tokenizer import GgufTokenizer
 
-SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 _LISTS = ("additional_special_tokens", "extra_special_tokens")
 
 

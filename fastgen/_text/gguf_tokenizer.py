@@ -1,7 +1,6 @@
 """A GGUF file's tokenizer, as the files that a Hugging Face folder would have for it."""
 
 import json
-import logging
 import struct
 from typing import Any, NoReturn
 
@@ -12,7 +11,6 @@ from fastgen._base.gguf_header import Header
 from fastgen._text.pre_tokenizers import PRE_TOKENIZERS
 from fastgen.errors import CheckpointError
 
-log = logging.getLogger("fastgen")
 _START = "tokenizer.ggml."
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 _READ = {"model", "pre", "tokens", "token_type", "scores", "merges", "add_bos_token"}
@@ -77,7 +75,7 @@ class GgufTokenizer:
         if model == "gpt2" and not (isinstance(pre, str) and pre in PRE_TOKENIZERS):
             self._fail(f"has the pre-tokenizer {brief(pre)}, which fastgen does not implement")
         for key in sorted(self._values.keys() - _READ - _IDLE):
-            if self._values[key] and not key.endswith("_token_id"):
+            if self._values[key] and not key.endswith(("_token_id", "_token_ids")):
                 self._fail(f"sets {(_START + key)[:80]!r}, which fastgen does not implement")
 
     def _tokens(self) -> tuple[list[str], list[int]]:
@@ -129,8 +127,7 @@ class GgufTokenizer:
         tokens, types = self._tokens()
         scores = self._list("scores", int | float, len(self._values["tokens"]), 0.0)  # type: ignore[arg-type]
         if types.count(_NORMAL) > 1000 and len(set(scores)) == 1:
-            problem = "gives all tokens one score, so text is split otherwise than in training"
-            log.warning("%s %s: %s", self._header.path, problem, _OWN)
+            self._fail("gives all tokens one score, so it does not say how words are split")
         if (unknown := self._id("unknown", len(tokens))) is None:
             unknown = types.index(_UNKNOWN) if _UNKNOWN in types else 0
         types = [_CONTROL if kind in (_UNKNOWN, _UNUSED) else kind for kind in types]

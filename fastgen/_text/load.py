@@ -6,22 +6,31 @@ import re
 from pathlib import Path
 
 from fastgen._base.checks import brief
-from fastgen._base.downloads import REPO, TOKENIZER_FILE, Fetch, download
+from fastgen._base.downloads import REPO, Repository, download
 from fastgen._base.files import check_file, read_json
 from fastgen._base.gguf_files import is_gguf, model_in
-from fastgen._text.config import SETTINGS_FILES, model_type, open_gguf, read_config
+from fastgen._base.tokenizer_names import (
+    MERGES,
+    PROCESSOR_TEMPLATE,
+    SETTINGS_FILES,
+    TEKKEN,
+    TEMPLATE,
+    TOKENIZER_FILES,
+    TOOL_TEMPLATE,
+    VOCAB,
+    files_to_read,
+)
+from fastgen._text.config import model_type, open_gguf, read_config
 from fastgen._text.sentencepiece_file import SentencePieceFile
+from fastgen._text.tekken_file import TekkenFile
 from fastgen._text.tiktoken_file import TiktokenFile
 from fastgen._text.tokenizer_json import TokenizerJson
-from fastgen._text.vocab_and_merges import MERGES, VOCAB, VocabAndMerges
+from fastgen._text.vocab_and_merges import VocabAndMerges
 from fastgen._text.vocabulary import Vocabulary
 from fastgen.errors import CheckpointError, ConfigError
 
-TEMPLATE = "chat_template.jinja"
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", VOCAB)  # the first is preferred
 # Whatever is read beside every tokenizer's own file.
-SIDE_FILES = (*SETTINGS_FILES, TEMPLATE)
-_PROCESSOR_TEMPLATE = "chat_template.json"
+SIDE_FILES = (*SETTINGS_FILES, TEMPLATE, TOOL_TEMPLATE)
 
 
 def settings_of(tokenizer: Path) -> Path:
@@ -35,7 +44,7 @@ def side_files(folder: Path, tokenizer: Path) -> list[str]:
     if tokenizer.name == VOCAB:
         names += [MERGES, "config.json"]
     if model_type(folder) != "llama":  # no Llama model has a processor
-        names.append(_PROCESSOR_TEMPLATE)
+        names.append(PROCESSOR_TEMPLATE)
     return names
 
 
@@ -61,12 +70,10 @@ def tokenizer_of(folder: Path, tokenizer_path: str | os.PathLike[str] | None) ->
     )
 
 
-def _fetch_tokenizer(repo: str, names: set[str], fetch: Fetch) -> Path:
-    if names.isdisjoint(TOKENIZER_FILES):
-        raise CheckpointError(f"{repo} has no tokenizer: give the id of the original model")
-    return fetch(
-        [name for name in names if TOKENIZER_FILE.fullmatch(name) or name == "config.json"]
-    )
+def _fetch_tokenizer(repo: Repository) -> Path:
+    if repo.files.isdisjoint(TOKENIZER_FILES):
+        raise CheckpointError(f"{repo.name} has no tokenizer: give the id of the original model")
+    return repo.fetch([*files_to_read(repo.files), "config.json"])
 
 
 def find_tokenizer(*folders: Path) -> Path:
@@ -77,7 +84,7 @@ def find_tokenizer(*folders: Path) -> Path:
         return min(found, key=lambda p: p.name == VOCAB and model_type(p.parent) == "llama")
     places = " or ".join(map(str, dict.fromkeys(folders)))
     raise CheckpointError(
-        f"there is no tokenizer.json, tokenizer.model or {VOCAB} in {places}: "
+        f"there is no tokenizer.json, tokenizer.model, {TEKKEN} or {VOCAB} in {places}: "
         "put the model's tokenizer there, or name it with --tokenizer-path"
     )
 
@@ -86,15 +93,11 @@ def find_template(*folders: Path) -> tuple[str, Path] | None:
     """The template of the first folder that has one, and the file that holds it."""
     for folder in folders:
         if os.path.lexists(path := folder / TEMPLATE):
-            check_file(path)
-            try:
-                return decode_file(path.read_bytes()), path
-            except UnicodeDecodeError:
-                raise CheckpointError(f"{path} is not UTF-8 text: save it as UTF-8") from None
+            return _read_template(path), path
         template, path = _in_settings(folder)
         if template:
             return _default(template, path), path
-        if os.path.lexists(path := folder / _PROCESSOR_TEMPLATE) and model_type(folder) != "llama":
+        if os.path.lexists(path := folder / PROCESSOR_TEMPLATE) and model_type(folder) != "llama":
             return _default(read_json(path).get("chat_template"), path), path
     return None
 
@@ -102,11 +105,41 @@ def find_template(*folders: Path) -> tuple[str, Path] | None:
 def find_tool_template(default: str, *folders: Path) -> tuple[str, Path] | None:
     """The one that is listed beside the `default` template for requests with tools, as Hermes'."""
     for folder in folders:
+        if os.path.lexists(path := folder / TOOL_TEMPLATE):
+            usual = find_template(folder)
+            if usual and usual[0] == default:
+                return _read_template(path), path
         template, path = _in_settings(folder)
         named = _by_name(template)
         if named.get("default") == default and isinstance(source := named.get("tool_use"), str):
             return source, path
     return None
+
+
+def _read_template(path: Path) -> str:
+    check_file(path)
+    try:
+        return decode_file(path.read_bytes())
+    except UnicodeDecodeError:
+        raise CheckpointError(f"{path} is not UTF-8 text: save it as UTF-8") from None
+
+
+def has_metas_format(folder: Path, tokenizer: Path, tokenizer_named: bool) -> bool:
+    """Whether a model that has no chat template is known to want the format of Meta's code.
+
+    Countless fine-tunes share Llama's shape and vocabulary, and have formats of their own. So the
+    checkpoint must be in Meta's layout, or the user must have named Meta's bare tokenizer.model.
+    """
+    is_bare = tokenizer.suffix != ".json" and not read_config(settings_of(tokenizer)).present
+    if is_bare and tokenizer_named:
+        return True
+    if is_gguf(folder):
+        return False
+    if (folder / "params.json").exists() or not (folder / "config.json").exists():
+        return True
+    # `fastgen quantize` gives a checkpoint of Meta's a config.json, with nothing of transformers'.
+    keys = read_json(folder / "config.json").keys()
+    return is_bare and keys.isdisjoint(("architectures", "transformers_version"))
 
 
 def _in_settings(folder: Path) -> tuple[object, Path]:
@@ -134,17 +167,21 @@ def tokenizer_files(folder: Path, tokenizer_path: Path | None) -> dict[str, byte
     """What another folder must hold, by name, to give the same prompts as this model."""
     path = tokenizer_of(folder, tokenizer_path)
     home = settings_of(path)
-    files = {p.name: p.read_bytes() for name in SIDE_FILES if (p := home / name).exists()}
+    files = {name: p.read_bytes() for name in SIDE_FILES if (p := home / name).exists()}
     if is_gguf(path):
         own = open_gguf(path)
         files["tokenizer_config.json"] = json.dumps(own.settings(), indent=2).encode()
         files["tokenizer.model" if own.is_sentencepiece else "tokenizer.json"] = own.model()
     elif path.name == VOCAB:
         files |= {name: (path.parent / name).read_bytes() for name in (VOCAB, MERGES)}
+    elif path.name == TEKKEN:
+        files[TEKKEN] = path.read_bytes()
     else:
         files["tokenizer.json" if path.suffix == ".json" else "tokenizer.model"] = path.read_bytes()
     if found := find_template(home, folder):
         files[TEMPLATE] = found[0].encode(errors="replace")
+        if for_tools := find_tool_template(found[0], home, folder):
+            files[TOOL_TEMPLATE] = for_tools[0].encode(errors="replace")
     return files
 
 
@@ -172,6 +209,8 @@ def load_vocabulary(path: Path) -> Vocabulary:
     try:
         if path.name == VOCAB:
             return VocabAndMerges(path, config)
+        if path.name == TEKKEN:
+            return TekkenFile(decode_file(data), config)
         if head.startswith("{"):
             return TokenizerJson(decode_file(data), config)
         if re.match(r"[A-Za-z0-9+/]+=*[ \t]+\d", head):

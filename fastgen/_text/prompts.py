@@ -19,7 +19,7 @@ from fastgen._text.config import model_type
 from fastgen._text.detokenizer import Detokenizer
 from fastgen._text.healing import Healer
 from fastgen._text.labels import Labels
-from fastgen._text.load import settings_of, tokenizer_of
+from fastgen._text.load import tokenizer_of
 from fastgen._text.messages import USUAL, ChatOptions, Message, read_messages
 from fastgen._text.outline import CLOSE, OPEN, Outline, Stage, of_arguments, stage_after
 from fastgen._text.reader import Reader
@@ -83,11 +83,10 @@ class Prompter:
         self._rows = args.vocab_size
         self.healer = Healer(vocabulary, self._rows)
         self.labels = Labels(vocabulary, self._rows)
+        self.chat_format = ChatFormat(vocabulary, folder, path, tokenizer_path is not None)
         # In GGUF, "llama" also stands for Mistral and others, and no config lists their ends.
-        is_llama, unsure = model_type(folder) == "llama", is_gguf(folder)
-        is_llama = is_llama and not (unsure and "<|im_start|>" in vocabulary.control)
-        self.chat_format = ChatFormat(vocabulary, (settings_of(path), folder), is_llama)
-        names = _ENDINGS if is_llama and not unsure else _ENDINGS + _OTHER_ENDINGS
+        is_llama = model_type(folder) == "llama" and not is_gguf(folder)
+        names = _ENDINGS if is_llama else _ENDINGS + _OTHER_ENDINGS
         endings = (vocabulary.control.get(name, -1) for name in names)
         self._stop_ids = frozenset(
             index for index in (vocabulary.eos_id, *eos_ids, *endings) if 0 <= index < self._rows

@@ -8,7 +8,7 @@ from fastgen._text.config import TokenizerConfig
 from fastgen._text.pre_tokenizers import LLAMA3_WORDS
 from fastgen._text.vocabulary import Vocabulary
 
-_LONGEST_RUN = 25_000
+LONGEST_RUN = 25_000
 
 # These follow the last rank. The file does not list them.
 _CONTROL = [
@@ -28,7 +28,7 @@ _CONTROL = [
 
 
 class TiktokenFile(Vocabulary):
-    period = _LONGEST_RUN
+    period = LONGEST_RUN
 
     def __init__(self, text: str, config: TokenizerConfig) -> None:
         import tiktoken
@@ -49,7 +49,7 @@ class TiktokenFile(Vocabulary):
         return self._ids.get(name, -1)
 
     def encode(self, text: str) -> list[int]:
-        return [index for part in _cut_runs(text) for index in self._model.encode_ordinary(part)]
+        return [index for part in cut_runs(text) for index in self._model.encode_ordinary(part)]
 
     def _piece(self, index: int) -> bytes:
         if index >= self._ranks:
@@ -60,6 +60,10 @@ class TiktokenFile(Vocabulary):
 def _read_ranks(text: str) -> dict[bytes, int]:
     lines = filter(None, map(str.split, text.splitlines()))
     ranks = {base64.b64decode(token, validate=True): int(rank) for token, rank in lines}
+    return check_ranks(ranks)
+
+
+def check_ranks(ranks: dict[bytes, int]) -> dict[bytes, int]:
     if sorted(ranks.values()) != list(range(len(ranks))):
         raise ValueError("its ranks have a gap or a repeat")
     if any(bytes([byte]) not in ranks for byte in range(256)):
@@ -67,12 +71,12 @@ def _read_ranks(text: str) -> dict[bytes, int]:
     return ranks
 
 
-def _cut_runs(text: str) -> Iterator[str]:
+def cut_runs(text: str) -> Iterator[str]:
     """Cuts very long runs of spaces or non-spaces as Meta does: they overflow tiktoken's stack."""
     start = 0
-    if len(text) > _LONGEST_RUN:
+    if len(text) > LONGEST_RUN:
         for run in re.finditer(r"\s+|\S+", text):
-            for cut in range(run.start() + _LONGEST_RUN, run.end(), _LONGEST_RUN):
+            for cut in range(run.start() + LONGEST_RUN, run.end(), LONGEST_RUN):
                 yield text[start:cut]
                 start = cut
     yield text[start:]

@@ -4,12 +4,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from fastgen._base.files import check_file
+from fastgen._base.tokenizer_names import MERGES, VOCAB
 from fastgen._text.config import Added, TokenizerConfig, model_type
 from fastgen._text.pre_tokenizers import QWEN2_WORDS
 from fastgen._text.tokenizer_json import TokenizerJson
 from fastgen.errors import CheckpointError
 
-VOCAB, MERGES = "vocab.json", "merges.txt"
 _GPT2, _QWEN2 = "GPT2Tokenizer", "Qwen2Tokenizer"
 _CLASS_OF = dict.fromkeys(["gpt2", "opt", "granite", "granitemoe"], _GPT2)
 _CLASS_OF |= dict.fromkeys(["qwen2", "qwen3", "qwen3_moe"], _QWEN2)

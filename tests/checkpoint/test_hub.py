@@ -5,6 +5,7 @@ import importlib
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from itertools import repeat
 from pathlib import Path
 
 import huggingface_hub
@@ -12,11 +13,11 @@ import pytest
 from huggingface_hub import constants
 from huggingface_hub.utils import _http
 
-from fastgen import CheckpointError, ConfigError, FastGen, GenArgs, batch
+from fastgen import CheckpointError, ConfigError, FastGen, GenArgs, RequestError, batch
 from fastgen._checkpoint import locate, open_checkpoint
 from fastgen._checkpoint.hub import locate_adapter
 from fastgen._cli.main import main
-from fastgen._text.load import SIDE_FILES
+from fastgen._text.load import SIDE_FILES, load_vocabulary
 from tests import tiny
 from tests.checkpoint.helpers import assert_holds, edit_json, refused
 from tests.conftest import SMOL
@@ -30,7 +31,10 @@ class Hub:
         self.files = {}
         self.requests = []
         self.downloads = []
+        self.ranges = []
+        self.unlisted = set()  # the files that the model's info leaves out
         self.gated = self.down = False
+        self.limited = iter(())  # for each of the next requests to the API, whether it gets a 429
         self.lists = True
         self.no_listing = {"status_code": 404}
         self.announced = self.served = COMMIT
@@ -45,6 +49,8 @@ class Hub:
         self.requests.append(path)
         if self.down:
             raise httpx.ConnectError("Connection refused")
+        if path.startswith("/api/") and next(self.limited, False):
+            return httpx.Response(429, headers={"Retry-After": "7"})
         if REPO not in path:
             return httpx.Response(404, headers={"X-Error-Code": "RepoNotFound"})
         if "/v9" in path:
@@ -61,15 +67,20 @@ class Hub:
             ]
             return httpx.Response(200, json=entries)
         if path.startswith("/api/"):
-            siblings = [{"rfilename": name} for name in self.files]
+            siblings = [{"rfilename": name} for name in self.files if name not in self.unlisted]
             info = {"id": REPO, "sha": self.announced, "siblings": siblings}
             return httpx.Response(200, json=info)
         if self.gated:
             return httpx.Response(403, headers={"X-Error-Code": "GatedRepo"})
         name = path.partition("/resolve/")[2].partition("/")[2]
+        if name not in self.files:
+            return httpx.Response(404, headers={"X-Error-Code": "EntryNotFound"})
+        headers = {"X-Repo-Commit": self.commits.get(name, self.served), "ETag": tags[name]}
+        if span := request.headers.get("Range"):
+            self.ranges.append(name)
+            return httpx.Response(206, content=self.files[name][: int(span.split("-")[1]) + 1])
         if request.method == "GET":
             self.downloads.append(name)
-        headers = {"X-Repo-Commit": self.commits.get(name, self.served), "ETag": tags[name]}
         return httpx.Response(200, headers=headers, content=self.files[name])
 
 
@@ -97,12 +108,8 @@ def test_one_copy_of_the_weights_is_fetched(hub, copy, model, wanted, also):
     if also:
         hub.publish(copy(also))
     source = copy(wanted)
-    for name in (
-        "chat_template.jinja",
-        "tokenizer.model",
-        "tokenizer.json",
-        "tokenizer_config.json",
-    ):
+    hub.files["tokenizer.model"] = b"x"
+    for name in ("chat_template.jinja", "tokenizer.json", "tokenizer_config.json"):
         (source / name).write_text(name)
     hub.publish(source)
     assert_holds(locate(REPO), model)
@@ -213,17 +220,78 @@ def test_however_a_mirror_fails_to_list(hub, copy, model, answer):
     assert locate(REPO) == folder
 
 
-def test_a_mirror_that_serves_another_commit_than_it_names_is_warned_of(hub, copy, caplog):
+def test_a_mirror_that_lists_another_commit_than_it_serves_loses_no_template(hub, copy):
     hub.lists, hub.announced = False, "b" * 40
     hub.publish(copy("safetensors"))
-    locate(REPO)
-    assert "may be left out" in caplog.text
+    hub.files["chat_template.jinja"] = b"new"
+    hub.unlisted = {"chat_template.jinja", "generation_config.json"}
+    assert hub.unlisted <= {path.name for path in locate(REPO).iterdir()}
+
+
+def test_a_refusal_is_not_kept_once_the_repository_is_mended(hub, copy, model):
+    folder = copy("safetensors")
+    hub.publish(folder)
+    good = hub.files["config.json"]
+    hub.files["config.json"] = json.dumps(json.loads(good) | {"use_qk_norm": True}).encode()
+    for hub.down in (False, True):
+        with refused("use_qk_norm"):
+            locate(REPO)
+    hub.files["config.json"], hub.down = good, False
+    hub.announced = hub.served = "b" * 40
+    assert_holds(locate(REPO), model)
+
+
+@pytest.mark.parametrize("answered", range(5))
+def test_a_rate_limit_is_waited_out_at_any_request(hub, copy, model, monkeypatch, answered):
+    monkeypatch.setattr(_http.time, "sleep", (waits := []).append)
+    hub.publish(copy("safetensors"))
+    hub.limited = iter([False] * answered + [True, True])
+    assert_holds(locate(REPO), model)
+    assert waits and min(waits) >= 7
+
+
+def test_a_rate_limit_that_lasts_is_named(hub, monkeypatch):
+    monkeypatch.setattr(_http.time, "sleep", lambda seconds: None)
+    hub.limited = repeat(True)
+    with refused(REPO, "no more requests", "later"):
+        locate(REPO)
+
+
+def test_an_unusable_tokenizer_is_refused_before_the_weights_are_fetched(hub, tmp_path):
+    tiny.build_hf(folder := tmp_path / "model")
+    hub.publish(folder)
+    hub.files["tokenizer.json"] = b'{"model": 1}'
+    with refused("tokenizer.json", "not a usable tokenizer"):
+        locate(REPO, read_tokenizer=load_vocabulary)
+    del hub.files["tokenizer.json"]
+    hub.announced = hub.served = "b" * 40
+    with refused(REPO, "no tokenizer", "--tokenizer-path"):
+        locate(REPO, read_tokenizer=load_vocabulary)
+    assert "model.safetensors" not in hub.downloads
+    FastGen.build(REPO, device="cpu", tokenizer_path=folder).close()
+
+
+def test_offline_a_copy_that_lacks_its_template_takes_no_chats(hub, tmp_path, monkeypatch):
+    tiny.build_hf(folder := tmp_path / "model")
+    edit_json(folder / "tokenizer_config.json", chat_template=None)
+    hub.publish(folder)
+    hub.files["chat_template.jinja"] = tiny.CHAT_TEMPLATE.encode()
+    cached = huggingface_hub.snapshot_download(REPO, allow_patterns=["*.safetensors", "*.json"])
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with FastGen.build(REPO, device="cpu") as gen:
+        assert gen.generate(["a"], GenArgs(1))[0].token_ids
+        with pytest.raises(RequestError, match="no chat template"):
+            gen.chat([[{"role": "user", "content": "a"}]])
+    Path(cached, "generation_config.json").unlink()  # answers would run on past its end tokens
+    with refused(REPO, "not wholly cached"):
+        locate(REPO)
 
 
 def test_every_file_that_the_tokenizer_reads_is_fetched(hub, copy):
     hub.publish(copy("safetensors"))
     hub.files |= dict.fromkeys(SIDE_FILES, b"{}")
-    assert {*SIDE_FILES} <= {path.name for path in locate(REPO).iterdir()}
+    folder = locate(REPO)
+    assert all((folder / name).exists() for name in SIDE_FILES)
 
 
 def test_the_files_that_stand_for_a_tokenizer_json_are_fetched(hub, copy):
@@ -354,7 +422,7 @@ def test_several_bare_files_are_not_guessed_between(hub, copy):
     hub.files |= dict.fromkeys(["a.pt", "b.pt"], hub.files.pop("model.safetensors"))
     with refused(REPO, "a.pt, b.pt"):
         locate(REPO)
-    assert hub.downloads == []
+    assert hub.downloads == ["config.json"]
 
 
 def test_an_adapter_is_fetched_once_and_works_offline(hub, monkeypatch):

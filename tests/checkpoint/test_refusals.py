@@ -201,7 +201,7 @@ def test_a_wrong_eos_id(copy, eos):
 @pytest.mark.parametrize(
     ("file", "phrase"),
     [
-        ("config.json", "no model.safetensors"),
+        ("tokenizer.json", "no model.safetensors"),
         ("adapter_config.json", "LoRA adapter"),
         ("llama.Q4_K_M.gguf", "is empty"),
         ("model-00001-of-00002.safetensors", "no index"),
@@ -213,6 +213,12 @@ def test_a_folder_that_holds_something_else(tmp_path, file, phrase):
     (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
     (tmp_path / file).touch()
     with refused(str(tmp_path), phrase):
+        open_checkpoint(tmp_path)
+
+
+def test_an_unsupported_config_is_named_before_missing_weights(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "falcon"}')
+    with refused("falcon", "one of these families"):
         open_checkpoint(tmp_path)
 
 

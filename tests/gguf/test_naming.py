@@ -2,13 +2,15 @@
 
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from huggingface_hub import constants
 
 from fastgen._base.gguf_files import models_in
-from fastgen._checkpoint import locate, open_checkpoint
+from fastgen._checkpoint import hub_gguf, locate, open_checkpoint
 from fastgen._checkpoint.hub import locate_adapter
+from fastgen._text.load import load_vocabulary
 from fastgen.tokenizer import Tokenizer
 from tests import tiny
 from tests.checkpoint.helpers import refused
@@ -31,6 +33,12 @@ def repository(hub, split):  # noqa: F811
     names = ("m-Q4_K_M", "m-Q4_0", "m-Q4_0_4_4", "m.bf16", "m.f16", "mmproj-f16", "m-IQ2_XS")
     hub.files = {f"{name}.gguf": name.encode() for name in names} | {"config.json": b"{}"}
     hub.files |= {f"Q8_0/{name}": (split / name).read_bytes() for name in PARTS}
+    return hub
+
+
+@pytest.fixture
+def peeking(hub, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(hub_gguf, "HEADER_BYTES", 1 << 15)
     return hub
 
 
@@ -86,13 +94,51 @@ def test_parts_are_fetched_from_a_folder_and_then_need_no_network(repository, mo
 
 def test_a_repository_says_what_it_has(repository):
     for name, phrases in {
-        REPO: ("several GGUF models", f"{REPO}:NAME", "m-Q4_K_M"),
-        f"{REPO}:Q6_K": ("no GGUF model for Q6_K", "m-Q4_K_M"),
+        f"{REPO}:Q6_K": ("no GGUF model for Q6_K", f"{REPO}:NAME", "m-Q4_K_M"),
         f"{REPO}:IQ2_XS": ("IQ2_XS", "under 4 bits"),
     }.items():
         with refused(*phrases):
             locate(name)
     assert repository.downloads == []
+
+
+@pytest.mark.parametrize(
+    ("names", "tag", "wanted"),
+    [
+        ("m-F16 m-Q8_0 m-Q4_K_M", "", "m-Q4_K_M"),
+        ("m-F16 m-Q8_0 m-Q4_0", ":latest", "m-Q8_0"),
+        ("m-IQ2_XS m-Q5_K_M m-Q6_K", "", "m-Q5_K_M"),
+        ("mtp-m-Q4_K_M eagle3-m-Q4_K_M z-Q8_0", "", "z-Q8_0"),
+        ("m-UD-Q4_K_M m-Q4_K_M", ":Q4_K_M", "m-Q4_K_M"),
+    ],
+)
+def test_one_of_several_is_picked_as_llama_cpp_would(hub, names, tag, wanted):  # noqa: F811
+    hub.files = {f"{name}.gguf": name.encode() for name in names.split()}
+    assert locate(REPO + tag).read_text() == wanted
+
+
+@pytest.mark.parametrize(
+    ("values", "tensors", "cause"),
+    [
+        ({"general.architecture": "mamba"}, {}, "architecture 'mamba'"),
+        ({"llama.attention.max_alibi_bias": 8.0}, {}, "max_alibi_bias"),
+        ({"tokenizer.ggml.pre": "unheard-of"}, {}, "--tokenizer-path"),
+        ({}, {"blk.0.attn_q.weight": ("Q2_K", np.zeros((1, 84), np.uint8))}, "Q2_K"),
+    ],
+)
+def test_a_header_is_checked_before_the_rest_is_fetched(peeking, path, values, tensors, cause):
+    peeking.files = {"m.gguf": write(path, "llama", values, tensors).read_bytes() + bytes(1 << 16)}
+    with refused(f"{REPO}/m.gguf", cause):
+        locate(REPO, read_tokenizer=load_vocabulary)
+    assert (peeking.ranges, peeking.downloads) == (["m.gguf"], [])
+
+
+@pytest.mark.parametrize("count", [30, 1000, 6000, 1 << 15])
+def test_a_good_file_is_fetched_wherever_the_look_at_it_ends(peeking, monkeypatch, count):
+    monkeypatch.setattr(hub_gguf, "HEADER_BYTES", count)
+    peeking.files = {"m.gguf": LLAMA.read_bytes() + bytes(1 << 16)}
+    assert locate(REPO, read_tokenizer=load_vocabulary).read_bytes() == peeking.files["m.gguf"]
+    assert peeking.ranges == ["m.gguf"]
 
 
 def test_a_repository_with_one_model_needs_no_tag(hub):  # noqa: F811

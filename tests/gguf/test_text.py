@@ -8,12 +8,13 @@ import tokenizers
 from fastgen._checkpoint import open_checkpoint
 from fastgen._text.load import tokenizer_files
 from fastgen._text.prompts import Prompter
-from fastgen.errors import RequestError
+from fastgen.errors import CheckpointError, RequestError
 from fastgen.tokenizer import Tokenizer
 from tests import tiny
 from tests.checkpoint.helpers import refused
 from tests.gguf.convert import CONVERTED, save_sentencepiece
 from tests.gguf.helpers import LLAMA, renamed, write
+from tests.text.helpers import write_sentencepiece
 
 TEXTS = [
     "the cat ate",
@@ -97,13 +98,27 @@ def test_the_marks_of_phi3_swallow_a_line_end_and_end_a_turn(path):
     assert found.raw("a").stop_ids == {2, 276}
 
 
-def test_a_llama_may_be_another_model_in_disguise(path, caplog):
+def test_a_llama_may_be_another_model_in_disguise(path):
     bare = {"tokenizer.chat_template": None}
     found = prompter(write(path, "mistral", bare | renamed("mistral", {276: "<|end|>"}, 3)))
-    assert found.chat(HELLO).stop_ids == {2, 276} and "gets Llama's format" in caplog.text
-    found = prompter(write(path, "mistral", bare | renamed("mistral", {276: "<|im_start|>"}, 3)))
-    with pytest.raises(RequestError, match="no chat template"):
+    assert found.raw("a").stop_ids == {2, 276}
+    with pytest.raises(RequestError, match="no chat template: name a tokenizer.*raw prompt"):
         found.chat(HELLO)
+
+
+def test_metas_tokenizer_by_name_gives_a_file_with_no_template_metas_format(path):
+    tokenizer = write_sentencepiece(path.parent) / "tokenizer.model"
+    write(path, "mistral", {"tokenizer.chat_template": None})
+    found = prompter(path, tokenizer_path=tokenizer)
+    assert found.tokenizer.decode(found.chat(HELLO).ids).startswith("[INST] ")
+
+
+def test_a_vocabulary_that_lost_its_scores_is_refused(path):
+    tokens = ["<unk>", "<s>", "</s>", *(f"t{i}" for i in range(2000))]
+    lists = {"tokens": tokens, "scores": [0.0] * 2003, "token_type": [2, 3, 3] + [1] * 2000}
+    write(path, "mistral", {f"tokenizer.ggml.{key}": value for key, value in lists.items()})
+    with pytest.raises(CheckpointError, match="one score.*--tokenizer-path"):
+        prompter(path)
 
 
 def test_the_template_and_the_end_ids_come_from_the_file(path):

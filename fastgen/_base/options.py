@@ -13,7 +13,7 @@ from fastgen.errors import ConfigError
 
 SCHEMES = ("int8", "int4", "nf4")
 MAX_DRAFT_TOKENS, DEFAULT_DRAFT_TOKENS = 64, 8
-DEFAULT_DENSITY = 0.7
+DEFAULT_DENSITY = 1.0
 RANK_TIMEOUT = 120.0  # seconds
 SPARSE_IS_DENSE = "--offload sparse moves single neurons, which quantized weights keep in groups: "
 # A job may resume with another value. It compares the files by their content.
@@ -89,7 +89,7 @@ class Options:
     mlp_density: float | None = setting(
         None,
         float,
-        f"the share of neurons that --offload sparse keeps (default: {DEFAULT_DENSITY})",
+        "the share of neurons that --offload sparse keeps; below 1 it is approximate (default: 1)",
         0.01,
         1,
     )

@@ -8,10 +8,9 @@ from importlib.util import find_spec
 
 from fastgen._base import checks
 from fastgen._base.host import listen
-from fastgen._base.options import DEFAULT_DENSITY
 from fastgen._cli import flags
 from fastgen._playground.engines import Engines
-from fastgen._playground.messages import MODES, Job, Recipe
+from fastgen._playground.messages import MODES, Job, Loaded, Recipe
 from fastgen.config import checked_args
 from fastgen.errors import ConfigError
 
@@ -27,7 +26,6 @@ HELP = {
     "prefix_cache": "reuse prefixes (default: off, so that prefill rates compare)",
     "offload": "the mode that the page starts on (default: none)",
     "weight_budget": "room for weights when offloading, as in 4GB (default: about 3/4 of them)",
-    "mlp_density": f"the share of neurons that sparse offload keeps (default: {DEFAULT_DENSITY})",
 }
 
 
@@ -59,10 +57,21 @@ def run(given: argparse.Namespace) -> int:
     ):
         model = engines.load(start.mode)
         assert model is not None
+        _check_density(given, model)
         from fastgen._playground import page, server
 
         server.serve(listener, page.Page(engines, model, start).draw)
     return 0
+
+
+def _check_density(given: argparse.Namespace, model: Loaded) -> None:
+    """Or it would be the first sparse run that told."""
+    if "mlp_density" not in given:
+        return
+    if model.no_sparse:
+        raise ConfigError(f"{model.no_sparse}: drop --mlp-density")
+    if model.exact and given.mlp_density != 1:
+        raise ConfigError("--offload sparse is exact for this model: drop --mlp-density")
 
 
 def _first_job(given: argparse.Namespace) -> Job:

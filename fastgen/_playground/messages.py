@@ -38,7 +38,8 @@ class Loaded:
     context: int
     chats: bool
     budget: str | None  # for people; None without offloading
-    exact: bool = False  # whether sparse offload gives this model's own answers
+    exact: bool = False  # whether sparse offload gives this model's own answers at any density
+    no_sparse: str | None = None  # why this model cannot run with sparse offload
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class Job:
     chat: bool = True
     mode: str = "none"
     replay: bool = True
-    exact: bool = False  # as in `Loaded`
+    exact: bool = True  # whether sparse offload, at its density, gives the model's own answers
 
 
 @dataclass(frozen=True)

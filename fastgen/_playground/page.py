@@ -67,17 +67,26 @@ class Page:
         )
         steps = "replay" if self.start.replay else "eager"
         switch("Decode steps", ("replay", "eager"), default=steps, key="steps")
-        mode = switch("Offload", MODES, default=self.start.mode, key="mode")
-        density = self.engines.recipe.settings.get("mlp_density", DEFAULT_DENSITY)
+        # Streamlit cannot disable one option of a control.
+        modes = [mode for mode in MODES if mode != "sparse" or not self.model.no_sparse]
+        mode = switch("Offload", modes, default=self.start.mode, key="mode")
         notes = {
             "none": "All the weights stay in memory.",
             "layers": "Layers beyond the weight budget are streamed. The text is the same.",
-            "sparse": f"**Approximate.** Each token uses {density:.0%} of the MLP's neurons, "
-            "so the text may differ.",
+            "sparse": "Only the experts or neurons in use are moved. The text is the same.",
         }
-        if self.model.exact:
-            notes["sparse"] = "Only the experts or neurons in use are moved. The text is the same."
+        if self._density < 1:
+            notes["sparse"] = (
+                f"**Approximate.** Each token uses {self._density:.0%} of the MLP's neurons, "
+                "so the text may differ."
+            )
         st.caption(notes[str(mode)])
+        if reason := self.model.no_sparse:
+            st.caption(f"**Sparse is off.** {reason[0].upper()}{reason[1:]}.")
+
+    @property
+    def _density(self) -> float:
+        return self.engines.recipe.settings.get("mlp_density", DEFAULT_DENSITY)
 
     def _sampling(self) -> None:
         """Each range stretches to hold what a flag gave."""
@@ -141,7 +150,7 @@ class Page:
         if state["blank"] or (seed := _seed(state["seed"])) is None:
             return
         args = replace(self.start.args, seed=seed, **{name: state[name] for name in SLIDERS})
-        engine = state["mode"], state["steps"] == "replay", self.model.exact
+        engine = state["mode"], state["steps"] == "replay", self._density == 1
         job = Job(state["prompt"], args, state["chat"], *engine)
         assert (tab := get_script_run_ctx()) is not None
         run = Run(job, partial(runtime.get_instance().is_active_session, tab.session_id))

@@ -37,7 +37,7 @@ STATES = {
     "loading": "Loading the engine",
     "running": "Running",
     "stop": "Finished",
-    "length": "Reached the limit",
+    "length": "Reached the limit of new tokens",
     "stopped": "Stopped",
     "dropped": "Cut short by a lost connection",
     "failed": "Failed",
@@ -67,6 +67,12 @@ def _card(number: int, run: Run, live: bool) -> Callable[[], None]:
     st.markdown(
         f":{chart.color(number)}[**Run {number}**] · **{steps}, {OFFLOADS[job.mode]}**{badge}"
     )
+    # Above all else, where a short window shows it. Its slot is there in every card, as `rest` is.
+    failure = st.empty()
+    if run.error and not live:
+        with failure.container(gap="xsmall"):
+            st.badge("Error", color="red")
+            st.text(run.error)
     st.caption(
         f"{'chat' if job.chat else 'raw'} · temp. {args.temperature:g} · top-k {args.top_k} · "
         f"top-p {args.top_p:g} · seed {args.seed}"
@@ -85,7 +91,7 @@ def _card(number: int, run: Run, live: bool) -> Callable[[], None]:
 
 def _progress(run: Run, answer: DeltaGenerator, status: DeltaGenerator) -> None:
     # The state is read first, so that a run is never shown as ended over part of its text.
-    state = "Stopping" if run.stopping and not run.done.is_set() else STATES[run.state]
+    state = _state(run)
     if (reading := run.reading) and not run.done.is_set():
         told = f"Reading the prompt · {reading.computed:,} of {reading.length:,} tokens"
         answer.progress(min(reading.computed / reading.length, 1.0), told)
@@ -94,10 +100,15 @@ def _progress(run: Run, answer: DeltaGenerator, status: DeltaGenerator) -> None:
     status.caption(state + f" · {run.tokens:,} token{'s' * (run.tokens > 1)}" * (run.tokens > 0))
 
 
+def _state(run: Run) -> str:
+    if run.stopping and not run.done.is_set():
+        return "Stopping"
+    if run.state == "length" and run.tokens < run.job.args.gen_length:
+        return "Reached the end of the context"
+    return STATES[run.state]
+
+
 def _outcome(run: Run) -> None:
-    if run.error:
-        st.badge("Error", color="red")
-        st.text(run.error)
     if not (stats := run.stats).phases:
         return
     rates = chart.rates(stats)

@@ -18,7 +18,7 @@ from fastgen._engine.session import Session
 from fastgen._playground.messages import STOP, Ended, Job, Loaded, Progress, Reading, Recipe
 from fastgen._text.prompts import Prompt
 from fastgen.config import GenArgs, checked_args
-from fastgen.errors import FastGenError, RequestError
+from fastgen.errors import ConfigError, FastGenError, RequestError
 
 if TYPE_CHECKING:  # torch is imported once the line is watched, since that takes seconds
     from fastgen._engine.core import Core
@@ -81,6 +81,8 @@ class Worker:
                         read = sum(p.tokens for p in session.stats().phases if p.name == "prefill")
                         self._line.send(Reading(read, len(ask.prompt.ids)))
                     for update in session.turn().updates:
+                        if update.error:
+                            raise RequestError(update.error)
                         self._in_prefill, reason = False, update.piece.finish_reason
                         self._line.send(Progress(update.piece.text, len(update.piece.token_ids)))
             finally:
@@ -111,7 +113,20 @@ def _load(recipe: Recipe) -> tuple["Core", Loaded]:
         session.results()
     exact = sparse_is_exact(core.args._spec)
     summary = f"{core.args.n_params / 1e6:,.1f}M parameters; {core.describe()['backend']}"
-    return core, Loaded(summary, core.context, _chats(core), budget, exact)
+    return core, Loaded(summary, core.context, _chats(core), budget, exact, _no_sparse(recipe))
+
+
+def _no_sparse(recipe: Recipe) -> str | None:
+    from fastgen._checkpoint import locate, open_checkpoint
+    from fastgen._offload import check_offload
+
+    options = recipe.for_mode("sparse").options()
+    with open_checkpoint(locate(recipe.model, options.revision, progress=False)) as source:
+        try:
+            check_offload(source, replace(options, mlp_density=None))
+        except ConfigError as error:
+            return str(error).rpartition(": ")[0].replace("--offload sparse", "sparse offload")
+    return None
 
 
 def _chats(core: "Core") -> bool:

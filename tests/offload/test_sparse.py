@@ -69,8 +69,8 @@ def test_it_equals_transformers_with_the_same_neurons(folder, model, tmp_path, b
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
-def test_at_density_1_it_gives_the_dense_bits(folder, dtype, caplog, exact_inputs):
-    with build(folder, dtype=dtype) as plain, sparse(folder, 1, dtype=dtype, threads=3) as gen:
+def test_by_default_it_gives_the_dense_bits(folder, dtype, caplog, exact_inputs):
+    with build(folder, dtype=dtype) as plain, sparse(folder, None, dtype=dtype, threads=3) as gen:
         assert gen.generate(PROMPTS, seeded(6)) == plain.generate(PROMPTS, seeded(6))
     assert "approximate" not in caplog.text
 

@@ -69,6 +69,7 @@ def site(folder, tmp_path_factory):
         "STREAMLIT_SERVER_ADDRESS": "0.0.0.0",
     }
     flags = f"--max-tokens={ENDLESS}", "--ignore-eos", "--temperature=2", "--offload=layers"
+    flags += ("--mlp-density=0.7",)
     expect.set_options(timeout=120_000)
     with command(folder, *flags, cwd=home, **env) as (server, url), sync_playwright() as driver:
         browser = driver.chromium.launch(
@@ -151,7 +152,7 @@ def test_type_submit_stream_stop_and_compare(site, new_tab, folder):
     expect(refusal).to_be_in_viewport(ratio=1)
     tab.get_by_role("textbox", name="Seed").fill(str(seed := 2**64 - 1))
     tab.get_by_text("Eager", exact=True).click()
-    expect(eager := submit(tab, 2)).to_contain_text("Reached the limit · 8 tokens")
+    expect(eager := submit(tab, 2)).to_contain_text("Reached the limit of new tokens · 8 tokens")
     expect(eager).to_contain_text("eager, layer offload")
     expect(eager).to_be_in_viewport()
     expect(refusal).to_have_count(0)
@@ -206,3 +207,17 @@ def test_tabs_take_turns_and_one_that_is_cut_off_or_closed_gives_way(new_tab):
     expect(last := submit(first, 2)).to_contain_text("Waiting for its turn")
     second.close()
     grows(last)
+
+
+def test_what_cannot_run_is_not_offered_and_a_failure_shows_in_a_short_window(site, folder):
+    flags = "--quantize=int8", "--max-seq-len=64", "--ignore-eos"
+    with (
+        command(folder, *flags) as (_, url),
+        site.browser.new_context(viewport={"width": 1000, "height": 500}) as context,
+    ):
+        (tab := context.new_page()).goto(url)
+        expect(tab.get_by_text(re.compile("Sparse is off.*quantized weights"))).to_be_visible()
+        expect(tab.get_by_text("Sparse", exact=True)).to_have_count(0)
+        expect(submit(tab, 1)).to_contain_text("Reached the end of the context")
+        reason = submit(tab, 2, "x" * 100).get_by_text("raise --max-seq-len")
+        expect(reason).to_be_in_viewport(ratio=1)

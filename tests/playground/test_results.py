@@ -57,6 +57,14 @@ def test_a_prompt_an_answer_and_an_error_are_plain_text():
     text = f"\n    {MARKUP}\n"
     run = Run(Job(MARKUP, GenArgs(seed=0)), state="failed", text=text, error=f"no {MARKUP}")
     app = drawn(run)
-    assert [element.value for element in app.text] == [MARKUP, f"no {MARKUP}"]
+    assert [element.value for element in app.text] == [f"no {MARKUP}", MARKUP]
     assert [element.value for element in app.code] == [text]
     assert not any("leak" in element.value for element in (*app.markdown, *app.caption, *app.error))
+
+
+@pytest.mark.parametrize(
+    ("tokens", "limit"), [(8, "limit of new tokens"), (5, "end of the context")]
+)
+def test_a_run_that_was_cut_names_its_limit(tokens, limit):
+    run = Run(Job("hi", GenArgs(8, seed=0)), state="length", tokens=tokens)
+    assert drawn(run).caption[-1].value == f"Reached the {limit} · {tokens} tokens"

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cached_property
+from itertools import starmap
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,7 +12,14 @@ from fastgen._text.call_forms import Calling, form_of
 from fastgen._text.config import model_type
 from fastgen._text.formats import family_format
 from fastgen._text.load import find_template, find_tool_template, has_metas_format, settings_of
-from fastgen._text.messages import ChatOptions, Message, check_ending
+from fastgen._text.messages import (
+    ROLES,
+    ChatOptions,
+    Message,
+    check_continued,
+    turns_thinking_off,
+    unknown_role,
+)
 from fastgen._text.vocabulary import Vocabulary
 from fastgen.errors import RequestError
 
@@ -35,24 +43,49 @@ class ChatFormat:
         return self._template.source if self._template else None
 
     def render(self, messages: list[Message], options: ChatOptions) -> Pieces:
-        check_ending(messages[-1], options)
-        if options.shown_tools:
-            return self._with_tools("tools").render(messages, options)
-        if any(message.role == "tool" or message.tool_calls for message in messages):
-            self._with_tools("tool_calls and messages of the role 'tool'")
-            if self._template and "tools" not in self._template.variables:
-                raise RequestError(
-                    "this model's chat template writes earlier calls only beside tools: "
-                    "give tools, and a tool_choice other than none"
-                )
-        if self._template:
-            return self._template.render(messages, options)
+        check_continued(messages[-1], options)
+        template = self._with_tools("tools") if options.shown_tools else self._template
+        self._check_roles(messages, template)
+        if not options.shown_tools:
+            self._check_earlier_calls(messages, options)
+        if template:
+            return template.render(messages, options)
+        return self._in_metas_format(messages, options)
+
+    def _check_roles(self, messages: list[Message], template: "ChatTemplate | None") -> None:
+        """Most templates would write a misspelt role as it stands, or drop its message."""
+        for number, message in enumerate(messages, 1):
+            if message.role not in ROLES and not (template and template.names_role(message.role)):
+                raise unknown_role(message.role, f"message {number}")
+
+    def _check_earlier_calls(self, messages: list[Message], options: ChatOptions) -> None:
+        """A conversation may replay calls and their results, if the template writes them."""
+        has_calls = any(message.tool_calls for message in messages)
+        has_results = any(message.role == "tool" for message in messages)
+        template = self._template
+        if not (has_calls or has_results) or (template and "tools" in template.variables):
+            return
+        writes_calls = template and (not has_calls or template.reads_field("tool_calls"))
+        if template and writes_calls and template.writes(messages, options, "tool"):
+            return
+        self._with_tools("tool_calls and messages of the role 'tool'")
+        raise RequestError(
+            "this model's chat template writes earlier calls only beside tools: "
+            "give tools, and a tool_choice other than none"
+        )
+
+    def _in_metas_format(self, messages: list[Message], options: ChatOptions) -> Pieces:
         write = self._family_format
-        if options.chat_template_kwargs:
+        if not all(starmap(turns_thinking_off, options.chat_template_kwargs.items())):
             raise RequestError("this model has no chat template: leave out chat_template_kwargs")
-        if not options.continue_final_message:
-            return write(self._vocabulary, messages, "")
-        return write(self._vocabulary, messages[:-1], messages[-1].content.strip())
+        if options.continue_final_message:
+            return write(self._vocabulary, messages[:-1], messages[-1].content.strip())
+        if (role := messages[-1].role) != "user":
+            remedy = ", or set continue_final_message" if role == "assistant" else ""
+            raise RequestError(
+                f"the last message has the role {role!r}: end with one from the user{remedy}"
+            )
+        return write(self._vocabulary, messages, "")
 
     @cached_property
     def _family_format(self) -> Callable[[Vocabulary, list[Message], str], Pieces]:

@@ -12,11 +12,17 @@ from fastgen._text.vocabulary import check_text
 from fastgen.errors import RequestError
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
-_TEXTS = {"content", "refusal", "tool_calls"}
+_TEXTS = {"content", "refusal", "tool_calls", "reasoning_content", "reasoning", "thinking"}
 _OWN = {"assistant": ("tool_calls", "reasoning_content"), "tool": ("tool_call_id",)}
+# What vLLM, OpenRouter and Ollama call these fields.
+_ALIASES = {"reasoning": "reasoning_content", "thinking": "reasoning_content", "tool_name": "name"}
 # These label a message, or repeat its text in another form.
-_IGNORED = ("type", "annotations", "parsed", "cache_control")
-_UNUSED: tuple[object, ...] = (None, "", [], {})  # as API clients send back what they do not use
+_IGNORED = (
+    "type", "id", "status", "index", "metadata", "timestamp", "weight", "annotations", "parsed",
+    "cache_control", "provider_specific_fields", "extra_content", "reasoning_details",
+    "thinking_blocks",
+)  # fmt: skip
+_UNUSED: tuple[object, ...] = (None, False, "", [], {})  # as clients send what they do not use
 
 
 @dataclass(frozen=True)
@@ -63,16 +69,43 @@ def read_options(fields: Mapping[str, Any]) -> ChatOptions:
     """From the fields that have the options' names. One that is absent or null has its default."""
     given = vars(USUAL) | {name: fields[name] for name in OPTIONS if fields.get(name) is not None}
     check_tools(tools := plain(given["tools"], "tools", MAX_CHARACTERS))
+    tools, choice = _allowed(tools, given["tool_choice"])
     keywords = plain(given["chat_template_kwargs"], "chat_template_kwargs", MAX_CHARACTERS)
     if not isinstance(keywords, dict):
         raise RequestError(f"chat_template_kwargs is {brief(keywords)}: give names and values")
     return ChatOptions(
         tools,
-        read_choice(given["tool_choice"], tools),
+        read_choice(choice, tools),
         not tools or flag("parallel_tool_calls", given["parallel_tool_calls"]),
         flag("continue_final_message", given["continue_final_message"]),
         keywords,
     )
+
+
+def _allowed(tools: list[Json], choice: Any) -> tuple[list[Json], Any]:
+    """OpenAI's `allowed_tools`, as fewer tools and a mode. Any other choice leaves both alone."""
+    if not (isinstance(choice, Mapping) and choice.get("type") == "allowed_tools"):
+        return tools, choice
+    allowed = choice.get("allowed_tools", choice)  # the Responses API has no inner object
+    try:
+        mode = allowed.get("mode", "auto")
+        names = {tool.get("function", tool)["name"] for tool in allowed["tools"]}
+    except (AttributeError, KeyError, TypeError):
+        mode, names = None, set()
+    if mode not in ("auto", "required"):
+        raise RequestError(
+            f"tool_choice is {brief(choice)}: give allowed_tools a mode of auto or required, "
+            "and a list of function tools"
+        )
+    kept = [tool for tool in tools if tool["function"]["name"] in names]
+    for name in names - {tool["function"]["name"] for tool in kept}:
+        raise RequestError(f"tool_choice allows {brief(name)}, which is not in tools: add it")
+    return kept, mode
+
+
+def turns_thinking_off(keyword: str, value: object) -> bool:
+    """Clients send this to every model, and one that never thinks already does as they ask."""
+    return keyword in ("enable_thinking", "thinking") and value is False
 
 
 def read_messages(messages: object) -> list[Message]:
@@ -84,42 +117,39 @@ def read_messages(messages: object) -> list[Message]:
         )
     if not messages:
         raise RequestError("the conversation is empty: add a message from the user")
-    result = [_read_message(item, f"message {i}") for i, item in enumerate(messages, 1)]
-    if result[-1].role == "system":
-        raise RequestError("the last message has the role 'system': end with one from the user")
-    return result
+    return [_read_message(item, f"message {i}") for i, item in enumerate(messages, 1)]
 
 
-def check_ending(last: Message, options: ChatOptions) -> None:
+def check_continued(last: Message, options: ChatOptions) -> None:
     if options.continue_final_message and (last.role != "assistant" or last.tool_calls):
         raise RequestError(
             "continue_final_message needs a last message of the assistant's, with no tool_calls: "
             "add one, or leave it out"
         )
-    if last.role == "assistant" and not options.continue_final_message:
-        raise RequestError(
-            "the last message has the role 'assistant': "
-            "end with one from the user, or set continue_final_message"
-        )
+
+
+def unknown_role(role: object, what: str) -> RequestError:
+    return RequestError(f"{what} has the role {brief(role)}: use system, user, assistant or tool")
 
 
 def _read_message(item: object, what: str) -> Message:
     if not isinstance(item, Mapping) or "role" not in item or not item.keys() & _TEXTS:
         raise RequestError(f'{what} has the wrong shape: pass {{"role": ..., "content": ...}}')
-    if (role := item["role"]) not in ROLES:
-        raise RequestError(
-            f"{what} has the role {brief(role)}: use system, user, assistant or tool"
-        )
+    if not isinstance(role := item["role"], str):
+        raise unknown_role(role, what)
     # An earlier reply that was a refusal has its text there.
-    source = "refusal" if item.get("refusal") and item.get("content") in _UNUSED else "content"
+    source = "refusal" if item.get("refusal") and not item.get("content") else "content"
     more: Json = {}
     for key, value in item.items():
         if key in ("role", source, *_IGNORED) or value in _UNUSED:
             continue
-        if key not in ("name", *_OWN.get(role, ())):
+        name = _ALIASES.get(key, key)
+        if name not in ("name", *_OWN.get(role, ())):
             raise RequestError(f"{what} has the field {brief(key)}: leave it out")
-        is_calls = key == "tool_calls"
-        more[key] = read_calls(value, what) if is_calls else check_text(value, f"{what}'s {key}")
+        if name == "tool_calls":
+            more[name] = read_calls(value, what)
+        elif name == key or name not in more:  # of two names for one field, ours wins
+            more[name] = check_text(value, f"{what}'s {key}")
     if isinstance(content := item.get(source), list):
         content = "\n".join(_read_part(part, what) for part in content)
     if content is None and role == "assistant":

@@ -1,6 +1,7 @@
 """Chat templates. They come with a download, so they run in a sandbox."""
 
 import json
+from dataclasses import replace
 from datetime import datetime
 from functools import partial
 from pathlib import Path
@@ -15,7 +16,8 @@ from jinja2.utils import Namespace
 from fastgen._base.checks import brief
 from fastgen._text.budget import Pieces, Text
 from fastgen._text.dates import pinned_date
-from fastgen._text.messages import ChatOptions, Message
+from fastgen._text.messages import ChatOptions, Message, turns_thinking_off
+from fastgen._text.outline import OPEN
 from fastgen._text.tools import map_texts
 from fastgen._text.vocabulary import BREAK, Vocabulary, check_text
 from fastgen.errors import CheckpointError, RequestError
@@ -24,6 +26,7 @@ _REMEDY = "correct it, or give a raw prompt (--no-instruction-tags)"
 _ALWAYS = ("messages", "add_generation_prompt", "strftime_now")
 # It follows the message that is continued. Its space shows whether the template trims that.
 _MARK = f"CONTINUE{BREAK[::-1]} "
+_PROBE = f"PROBE{BREAK[::-1]}"
 
 
 class ChatTemplate:
@@ -55,6 +58,8 @@ class ChatTemplate:
         try:
             tree = sandbox.parse(source)
             self.variables = {n.name for n in tree.find_all(nodes.Name) if n.ctx == "load"}
+            self._texts = {n.value for n in tree.find_all(nodes.Const) if isinstance(n.value, str)}
+            self._attributes = {n.attr for n in tree.find_all(nodes.Getattr)}
             self._template = sandbox.from_string(tree)
         except (TemplateSyntaxError, SyntaxError, RecursionError) as error:
             raise CheckpointError(
@@ -62,8 +67,31 @@ class ChatTemplate:
             ) from error
         self._reserved = {*sandbox.globals, "messages"} - {"documents"}
 
+    def names_role(self, role: str) -> bool:
+        return role.isidentifier() and role in self._texts
+
+    def reads_field(self, name: str) -> bool:
+        """Whether it asks a message for that field."""
+        return name in self._texts or name in self._attributes
+
+    def writes(self, messages: list[Message], options: ChatOptions, role: str) -> bool:
+        """Whether the text of each message of that role would be in the prompt."""
+        marked = [replace(m, content=_PROBE) if m.role == role else m for m in messages]
+        count = sum(message.role == role for message in messages)
+        return self._rendered(marked, options).count(_PROBE) >= count
+
     def render(self, messages: list[Message], options: ChatOptions) -> Pieces:
         """A conversation, up to where the assistant's reply starts, or goes on."""
+        text = self._rendered(messages, options)
+        unread = [name for name in options.chat_template_kwargs if name not in self.variables]
+        if unread and text.rstrip().endswith(OPEN):
+            raise RequestError(
+                f"chat_template_kwargs has {brief(unread[0])}, but this model always thinks: "
+                "leave it out"
+            )
+        return [Text(text, self._vocabulary.encode_marked)]
+
+    def _rendered(self, messages: list[Message], options: ChatOptions) -> str:
         escaped = partial(map_texts, self._vocabulary.escape)
         values = {name: escaped(value) for name, value in self._keywords(options).items()}
         values["messages"] = [
@@ -75,18 +103,16 @@ class ChatTemplate:
             values["strftime_now"] = options.date.strftime
         if options.continue_final_message:
             values["messages"][-1]["content"] += _MARK
-            text = _up_to_mark(self._text(values | {"add_generation_prompt": False}))
-        else:
-            text = self._text(values)
-        return [Text(text, self._vocabulary.encode_marked)]
+            return _up_to_mark(self._text(values | {"add_generation_prompt": False}))
+        return self._text(values)
 
     def _keywords(self, options: ChatOptions) -> dict[str, Any]:
-        for name in options.chat_template_kwargs:
+        for name, value in options.chat_template_kwargs.items():
             if name in self._reserved:
                 raise RequestError(
                     f"chat_template_kwargs has {brief(name)}, which fastgen sets: leave it out"
                 )
-            if name not in self.variables:
+            if name not in self.variables and not turns_thinking_off(name, value):
                 raise RequestError(
                     f"chat_template_kwargs has {brief(name)}, which this model's chat template "
                     "does not read: leave it out"

@@ -165,8 +165,6 @@ def test_tokens_added_to_a_sentencepiece_model(sentencepiece, tmp_path):
         ([user(None)], "type NoneType"),
         ([assistant(None) | {"tool_calls": [{"id": "1"}]}, user("a")], "'tool_calls'"),
         ([assistant("a") | {"refusal": "b"}, user("a")], "'refusal'"),
-        ([user("a"), assistant("b")], "last message"),
-        ([system("a")], "last message"),
     ],
 )
 def test_bad_messages(each, messages, cause):

@@ -112,7 +112,7 @@ def test_a_format_with_no_tools_refuses_them_by_name(each):
         with pytest.raises(RequestError, match="has no tools: leave out tool"):
             chat(each, talk, **fields)
     with pytest.raises(RequestError, match="chat_template_kwargs"):
-        chat(each, [user("a")], chat_template_kwargs={"enable_thinking": False})
+        chat(each, [user("a")], chat_template_kwargs={"enable_thinking": True})
 
 
 def test_a_listed_template_for_tools_is_used_with_them(tiktoken, tmp_path):

@@ -1,6 +1,7 @@
 """Some of a Hugging Face repository's files, all of one commit, through its cache."""
 
 import glob
+import logging
 import re
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext, suppress
@@ -10,6 +11,7 @@ from typing import Any
 from fastgen._base.tokenizer_names import TEMPLATES
 from fastgen.errors import CheckpointError
 
+log = logging.getLogger("fastgen")
 REPO = r"\w[\w.-]*/\w[\w.-]*"
 _TOO_MANY_REQUESTS = 429
 _TRIES = 3
@@ -25,7 +27,11 @@ class Repository:
         """The folder that now holds those of `files` that the repository has."""
         return self._snapshot(files, offline=False)
 
-    def has_cached(self, file: str) -> bool:
+    def announce(self, what: str) -> None:
+        """A log has no progress bars, and would be silent through a long download."""
+        log.info("downloading %s of %s", what, self.name)
+
+    def _has_cached(self, file: str) -> bool:
         from huggingface_hub import try_to_load_from_cache
 
         return isinstance(try_to_load_from_cache(self.name, file, revision=self.revision), str)
@@ -35,7 +41,7 @@ class Repository:
         from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url
         from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff
 
-        if self.has_cached(file):
+        if self._has_cached(file):
             return None
         url = hf_hub_url(self.name, file, revision=self.revision)
         size = get_hf_file_metadata(url, retry_on_errors=True).size or 0
@@ -67,6 +73,9 @@ class _Cached(Repository):
 
     def fetch(self, files: list[str]) -> Path:
         return self._snapshot(files, offline=True)
+
+    def announce(self, what: str) -> None:
+        pass
 
     def peek(self, file: str, count: int) -> None:
         return None

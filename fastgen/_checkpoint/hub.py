@@ -102,8 +102,10 @@ def _fetch_model(repo: Repository, read_tokenizer: ReadTokenizer | None) -> Path
         raise CheckpointError(
             f"{repo.name} has no tokenizer: name the original model's id with --tokenizer-path"
         )
-    if read_tokenizer and not all((folder / shard).exists() for shard in shards):
-        read_tokenizer(folder)
+    if not all((folder / shard).exists() for shard in shards):
+        if read_tokenizer:
+            read_tokenizer(folder)
+        repo.announce("the weights")
     return repo.fetch(small + shards)
 
 

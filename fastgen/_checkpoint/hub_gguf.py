@@ -29,6 +29,7 @@ def fetch_gguf(
         raise CheckpointError(f"{repo.name} lacks {missing[0]}: choose another of its files")
     if peeked := repo.peek(parts[0], HEADER_BYTES):
         _check_start(f"{repo.name}/{parts[0]}", *peeked, read_tokenizer)
+        repo.announce(parts[0])
     path = repo.fetch(parts) / parts[0]
     _check_header(path)  # so that a cached file that is refused is looked for again
     if len(models) > 1:

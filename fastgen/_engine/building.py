@@ -58,7 +58,8 @@ def find(model: str, options: Options) -> tuple[Ranks, Path]:
 
 
 def shows_progress() -> bool:
-    return group.rank() == 0 and (log.isEnabledFor(logging.INFO) or os.isatty(2))
+    """A bar redraws itself with carriage returns, which would litter a log."""
+    return group.rank() == 0 and os.isatty(2)
 
 
 def load(model: str, options: Options, args: GenArgs | None = None) -> Core:
@@ -116,6 +117,8 @@ def start(
         "the ranks differ in model, back end or settings: start each with the same ones",
     )
     ops = selection.pick_backend(options, device, dtype, rank_shape(args, options, ranks), ranks)
+    if ranks.rank == 0 and not progress:
+        log.info("loading the weights")
     with ops.scope():
         small = _load_draft(draft, args, ops, options, progress) if draft else None
         core = assemble(source, ops, options, progress, adapters, small)

@@ -6,9 +6,11 @@ import secrets
 from contextlib import ExitStack
 from typing import Any
 
+from starlette.applications import Starlette
 from starlette.datastructures import Headers
 from starlette.responses import Response
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.routing import Match
+from starlette.types import Message, Receive, Scope, Send
 
 from fastgen._openai.model import Refusal
 from fastgen._openai.replies import dumps
@@ -51,7 +53,7 @@ class Guard:
     """
 
     def __init__(
-        self, app: ASGIApp, settings: Settings, loopback: bool, metrics: Metrics, room: Room
+        self, app: Starlette, settings: Settings, loopback: bool, metrics: Metrics, room: Room
     ) -> None:
         self._app, self._settings, self._loopback, self._metrics = app, settings, loopback, metrics
         self._room = room
@@ -111,10 +113,14 @@ class Guard:
                 )
         # A page may post a form or plain text anywhere. For JSON, its browser asks us first.
         kind = headers.get("content-type", "").partition(";")[0].strip().lower()
-        if scope["method"] == "POST" and kind != "application/json":
+        if scope["method"] == "POST" and kind != "application/json" and self._has_route(scope):
             raise Refusal(
                 415, "the body is not marked as JSON: send Content-Type: application/json"
             )
+
+    def _has_route(self, scope: Scope) -> bool:
+        """Where there is none, nothing runs, and 404 or 405 is the more useful answer."""
+        return any(route.matches(dict(scope))[0] == Match.FULL for route in self._app.routes)
 
     async def _read(self, headers: Headers, receive: Receive) -> bytes | None:
         """The body, or None if the client has left."""

@@ -261,3 +261,11 @@ def test_metrics_count_the_work(server):
         1,
     ]
     assert server.metric("http_responses_total", route=PATH, status="200")
+
+
+@pytest.mark.parametrize(
+    ("path", "status"),
+    [("/api/generate", 404), ("/health", 405), ("/tokenize", 415), ("/process", 415), (PATH, 415)],
+)
+def test_a_form_hears_first_that_its_route_is_wrong(server, path, status):
+    assert server.http.post(path, data={"prompt": "a"}).status_code == status

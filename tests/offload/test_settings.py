@@ -124,8 +124,8 @@ def test_a_job_resumes_with_layers_but_not_with_another_density(folder, tmp_path
     assert "offload" in desk.refused("--seed=0", "--offload=sparse")
 
     desk.answers(prompts(2), "--seed=0", "--offload=sparse")
-    assert desk.run("--seed=0", "--offload=sparse", "--mlp-density=1").status == 0
-    assert "mlp_density" in desk.refused("--seed=0", "--offload=sparse", "--mlp-density=0.5")
+    assert desk.run("--seed=0", "--offload=sparse").status == 0
+    assert "mlp_density" in desk.refused("--seed=0", "--offload=sparse", "--mlp-density=0.7")
 
 
 def test_a_plan_counts_the_budget_in_place_of_the_weights(folder, tmp_path, capsys, monkeypatch):

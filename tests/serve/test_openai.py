@@ -236,7 +236,7 @@ def test_what_load_tools_send(server):
         (COMPLETIONS, {"suffix": "b", "echo": True}, "suffix"),
         (CHAT, {"messages": []}, "empty"),
         (CHAT, {"messages": [{"role": "function", "content": "x"}]}, "message 1 has the role"),
-        (CHAT, {"messages": [{"role": "tool", "content": "x"}]}, "has no tools"),
+        (CHAT, {"messages": [{"role": "assistant", "tool_calls": [{"name": "f"}]}]}, "no tools"),
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "not text"),
         (CHAT, {"messages": [HI[0] | {"audio": {"id": "a"}}]}, "the field 'audio'"),
         (CHAT, {"tools": [{"type": "function"}]}, "tools"),

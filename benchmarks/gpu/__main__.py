@@ -4,6 +4,7 @@ Each result is in the output folder as soon as it is known. It needs no network 
 """
 
 import argparse
+import importlib.util
 import os
 import sys
 import time
@@ -13,7 +14,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.gpu import timing
+from benchmarks.gpu import cpu_threads, timing
 from benchmarks.gpu.journal import ROOT, Journal
 from fastgen import FastGenError
 from fastgen._backends import selection, xformers_attention
@@ -24,10 +25,21 @@ from fastgen._bench.source import shape_of
 
 # In order, with the most seconds that each may take.
 PARTS = {
-    "self-check": 150, "default": 150, "tests": 180, "deterministic": 100, "int4": 60,
-    "triton": 100, "xformers": 60, "transformers": 90, "int8": 60, "nf4": 60, "int8-cache": 60,
-    "lora": 60, "layers": 90,
+    "self-check": 150, "default": 180, "tests": 180, "deterministic": 100, "int4": 60,
+    "experts": 90, "wide-heads": 90, "gguf": 60, "triton": 100, "xformers": 60, "transformers": 90,
+    "int8": 60, "nf4": 60, "int8-cache": 60, "lora": 60, "layers": 90, "cpu": 180,
 }  # fmt: skip
+# What does not run without each of these.
+PACKAGES = {
+    "pytest": "the tests",
+    "hypothesis": "the tests",
+    "transformers": "the tests and its own timings",
+    "scipy": "the sampler's tests",
+    "peft": "the adapters' tests",
+    "gguf": "the tests on GGUF's blocks",
+    "llguidance": "the tests with constraints",
+}
+NEEDS = {"tests": {"pytest", "hypothesis", "transformers"}, "transformers": {"transformers"}}
 TESTS = [
     *sorted(ROOT.glob("tests/backends/ops/test_*.py")),
     *sorted(ROOT.glob("tests/backends/cuda/test_*.py")),
@@ -58,6 +70,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     journal.add("machine", hardware=report.hardware(device), versions=report.versions())
     parts = [name for name in PARTS if name in given.parts]
+    missing = {name for name in PACKAGES if importlib.util.find_spec(name) is None}
+    for name in sorted(missing):
+        journal.add(f"package {name}", gap=f"it is not installed, so {PACKAGES[name]} did not run")
+    parts = [name for name in parts if not missing & NEEDS.get(name, set())]
+    if host.usable_cores() <= 2:  # docs/performance.md has those figures
+        parts = [name for name in parts if name != "cpu"]
     if problem := _xformers_problem(head_dim, device):
         journal.add("xformers", gap=f"{problem}, so neither its kernels nor `auto` on them ran")
         parts = [name for name in parts if name not in ("xformers", "triton")]  # as the default
@@ -76,6 +94,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--parts", nargs="+", choices=PARTS, default=list(PARTS), help="default: all")
     add("--seconds", type=int, default=570, help="for all parts together (default: %(default)s)")
     add("--tests", type=Path, nargs="+", default=TESTS, help="files, of which CUDA's tests run")
+    add("--cpu-model", default="llama-3.2-1b", help="for the part cpu (default: %(default)s)")
     timing.add_flags(parser)
     return parser
 
@@ -98,6 +117,8 @@ def _run(
         commands = {f"self-check {v}": [*timer, v, "--check-only"] for v in variants}
     elif name == "tests":
         commands = {os.path.relpath(f, ROOT): [*PYTEST, str(f.resolve())] for f in given.tests}
+    elif name == "cpu":
+        commands = {name: ["-m", cpu_threads.__name__, timing.from_anywhere(given.cpu_model)]}
     else:
         commands = {name: [*timer, name]}
     workers = host.usable_cores()

@@ -21,6 +21,11 @@ RESULT = "result: "  # begins a line of a command's output that holds one, as JS
 ENVIRONMENT = {"PYTHONUNBUFFERED": "1", "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
 
+def report(point: str, **figures: Any) -> None:
+    """Prints a result for the journal that runs this command."""
+    print(RESULT + json.dumps({"point": point} | figures), flush=True)
+
+
 class Journal:
     def __init__(self, folder: Path, deadline: float) -> None:
         files.make_folder("OUT", folder)

@@ -5,7 +5,7 @@ from typing import Any
 from fastgen._bench.table import columns
 
 Entry = dict[str, Any]
-BATCH_1, JOB = "batch 1", "job"
+BATCH_1, JOB, SAMPLES_JOB = "batch 1", "job", "job, n=16"
 
 
 def summarize(entries: list[Entry]) -> str:
@@ -46,7 +46,7 @@ def _targets(points: dict[tuple[str, str], Entry]) -> str:
         ("batch 1, of copy bandwidth", figure("default", BATCH_1, "bandwidth"), "{:.0%}", "85%"),
         ("the job", figure("default", JOB, "seconds"), "{:.1f} s", "under 28 s"),
         ("deterministic's cost, batch 1", cost(BATCH_1), "{:+.0%}", "under 25%"),
-        ("deterministic's cost, the job", cost(JOB), "{:+.0%}", "under 25%"),
+        ("deterministic's cost, the job", cost(JOB), "{:+.0%}", "under 10%"),
         ("int4 over 16 bits, batch 1", int4, "{:.2f}x", "2x"),
     ):
         lines.append([name, form.format(value) if value == value else "-", target])

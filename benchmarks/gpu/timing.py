@@ -2,7 +2,7 @@
 
 import argparse
 import functools
-import json
+import math
 import os
 import sys
 from collections.abc import Sequence
@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
-from benchmarks.gpu.journal import RESULT
-from benchmarks.gpu.summary import JOB
+from benchmarks.gpu.journal import report
+from benchmarks.gpu.summary import JOB, SAMPLES_JOB
 from benchmarks.gpu.with_transformers import decode_rates
 from fastgen import FastGenError, GenArgs
 from fastgen._backends import selection
@@ -25,6 +25,7 @@ from fastgen._bench.trial import Point, Workload
 from fastgen._checkpoint.model_args import ModelArgs, tensor_shapes
 from fastgen._checkpoint.quantizing import quantized
 from fastgen._checkpoint.random_weights import RandomWeights
+from fastgen._checkpoint.spec import LayerSpec, Mixture
 from fastgen._cli.bench import _sizes
 from fastgen._distributed import group
 from fastgen._engine import building
@@ -38,6 +39,9 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "deterministic": {"deterministic": True},
     **{scheme: {"quantize": scheme} for scheme in ("int4", "int8", "nf4")},
     **{kind: {"attention": kind} for kind in ("triton", "xformers")},
+    "gguf": {"quantize": "q4_zp"},  # which holds Q4_K
+    "experts": {},
+    "wide-heads": {},
     "int8-cache": {"kv_dtype": "int8"},
     "lora": {},
     "layers": {"offload": "layers"},
@@ -54,6 +58,8 @@ SIZES = {
     "job_output_length": (256, "each of its answers"),
 }
 LORA_RANK, OFFLOADED_STEPS = 16, 4
+WIDE_HEAD = 256
+SAMPLES = 16
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -66,9 +72,14 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         add(flag, type=int, default=default, metavar="N", help=shown)
 
 
+def from_anywhere(model: str) -> str:
+    """A shape's name, or a config's whole path."""
+    return os.path.abspath(model) if os.path.exists(model) else model
+
+
 def flags(given: argparse.Namespace) -> list[str]:
     """Those of `add_flags`, for a process in another folder."""
-    model = os.path.abspath(given.model) if os.path.exists(given.model) else given.model
+    model = from_anywhere(given.model)
     values = {name: getattr(given, name) for name in ("device", *SIZES)}
     values |= {"model": model, "batch_sizes": ",".join(map(str, given.batch_sizes))}
     return [f"--{name.replace('_', '-')}={value}" for name, value in values.items()]
@@ -79,12 +90,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("variant", choices=[*VARIANTS, "transformers"])
     parser.add_argument("--check-only", action="store_true", help="start a model of three layers")
     given = parser.parse_args(argv)
-    shape = replace(shape_of(given.model), max_seq_len=given.context)
+    shape = _shape_for(given.variant, replace(shape_of(given.model), max_seq_len=given.context))
     try:
         group.join(device := selection.pick_device(given.device, "auto"))
         if given.variant == "transformers":
             for batch, rate in decode_rates(given, shape, device):
-                _report(f"batch {batch}", tokens_per_s=rate)
+                report(f"batch {batch}", tokens_per_s=rate)
             return 0
         workload = _start(given, replace(shape, n_layers=3) if given.check_only else shape, device)
         with closing(workload.engine) as engine:
@@ -101,8 +112,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _report(point: str, **figures: Any) -> None:
-    print(RESULT + json.dumps({"point": point} | figures), flush=True)
+def _shape_for(variant: str, shape: ModelArgs) -> ModelArgs:
+    """The variants that change the model keep its width and its depth."""
+    if variant == "wide-heads":
+        heads = max(shape.n_heads * shape.head_dim // WIDE_HEAD, 1)
+        kv_heads = math.gcd(heads, max(shape.n_kv_heads * shape.head_dim // WIDE_HEAD, 1))
+        return replace(shape, head_dim=WIDE_HEAD, n_heads=heads, n_kv_heads=kv_heads)
+    if variant == "experts":
+        mixture = Mixture(experts=32, chosen=4, ffn_dim=max(shape.ffn_dim // 16, 16))
+        spec = replace(shape._spec, layers=(LayerSpec(has_experts=True),), mixture=mixture)
+        return replace(shape, _spec=spec)
+    return shape
 
 
 class _RandomCodes:
@@ -177,15 +197,17 @@ def _time(given: argparse.Namespace, workload: _Workload) -> None:
         row = sweep.summarize(timed, [workload.run(timed) for _ in range(rounds)], cost, limit)
         prefill = {} if workload.longest else {"prefill_tokens_per_s": row.prefill_tokens_per_s}
         figures = {"tokens_per_s": row.decode_tokens_per_s, "rounds": row.decode_rounds}
-        _report(name, **figures, **prefill, bandwidth=row.decode_bytes_share)
+        report(name, **figures, **prefill, bandwidth=row.decode_bytes_share)
 
     first, *others = given.batch_sizes
     point(f"batch {first}", first)
     if variant in ("default", "deterministic", "triton"):
-        _job(given, workload)
+        _job(JOB, given, workload, samples=1)
+    if variant == "default":
+        _job(SAMPLES_JOB, given, workload, SAMPLES)
     for batch in others[:1] if variant == "layers" else others:
         point(f"batch {batch}", batch)
-    if variant in ("default", "deterministic", "triton", "xformers", "int8-cache"):
+    if variant in ("default", "deterministic", "triton", "xformers", "int8-cache", "wide-heads"):
         for length in (max(given.long_length // 8, 1), given.long_length):
             point(f"batch 1 after {length}", 1, length)
         point(f"batch {given.crowd}", given.crowd)
@@ -200,17 +222,18 @@ def _time(given: argparse.Namespace, workload: _Workload) -> None:
             point(f"batch {batch}, greedy", batch)
 
 
-def _job(given: argparse.Namespace, workload: _Workload) -> None:
+def _job(name: str, given: argparse.Namespace, workload: _Workload, samples: int) -> None:
     """From submission to the last token, with the capture of each graph that it needs."""
     engine, answer = workload.engine, given.job_output_length
-    asks = workload.asks(Point(given.job_prompts, given.job_prompt_length, answer, True))
-    asks = [replace(ask, args=replace(ask.args, gen_length=answer)) for ask in asks]
+    prompts = max(given.job_prompts // samples, 1)
+    asks = workload.asks(Point(prompts, given.job_prompt_length, answer, True))
+    asks = [replace(ask, args=replace(ask.args, gen_length=answer, n=samples)) for ask in asks]
     with Session(workload.core) as session:
         session.apply(Submit(0, asks))
         session.results()
     seconds, tokens = (total := session.stats().phases[-1]).time, total.tokens
-    _report(
-        JOB, tokens_per_s=tokens / seconds, seconds=seconds, max_batch=engine.scheduler.max_batch
+    report(
+        name, tokens_per_s=tokens / seconds, seconds=seconds, max_batch=engine.scheduler.max_batch
     )
 
 

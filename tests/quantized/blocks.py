@@ -1,7 +1,7 @@
 """Random blocks of GGUF's types. The gguf package cannot write K-quants, but reads any bits."""
 
-import gguf
 import numpy as np
+import pytest
 
 # Where a block has its float16 factors, and about how large a weight is when they are 1.
 _FACTORS = {
@@ -13,6 +13,7 @@ _FACTORS = {
 
 def random_blocks(name, rows, cols, spread=0.3, seed=0):
     """uint8 [rows, bytes], for weights of about that spread."""
+    gguf = pytest.importorskip("gguf")  # a GPU machine may lack it, and still runs other tests
     weights, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]]
     draw, (places, unit) = np.random.default_rng(seed), _FACTORS[name]
     blocks = draw.integers(256, size=(rows, cols // weights, size), dtype=np.uint8)

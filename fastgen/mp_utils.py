@@ -13,7 +13,7 @@ __all__ = ["all_gather", "all_reduce", "get_rank", "get_world_size", "initialize
 
 
 def initialize(world_size: int | None = None, local_rank: int | None = None) -> torch.device:
-    """Joins the other ranks, if there are any, and returns this rank's device.
+    """Joins the other ranks, if there are any, and returns this rank's device, made current.
 
     Both arguments default to what torchrun has set. A lone process opens no port. Ranks that
     join here take rank 0's seed for torch's generators, so that they draw the same tokens.
@@ -23,6 +23,8 @@ def initialize(world_size: int | None = None, local_rank: int | None = None) -> 
         raise ConfigError(f"local_rank is {local_rank!r}: give a whole number of at least 0")
     device, alone = group.default_device(local_rank), group.size() == 1
     group.join(device, world_size)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
     if alone and group.size() > 1:
         with torch.device("cpu"):
             torch.manual_seed(Ranks.current().gather_ints(torch.initial_seed() % 2**63)[0])

@@ -32,13 +32,12 @@ def default_device(local_rank: int) -> torch.device:
 
 
 def join(device: torch.device, world_size: int | None = None) -> None:
-    if device.type == "cuda":
-        if device.index >= torch.cuda.device_count():
-            raise ConfigError(
-                f"there is no {device} among {torch.cuda.device_count()} GPUs: "
-                "start one rank for each GPU, or pass --device cpu"
-            )
-        torch.cuda.set_device(device)
+    """The caller's current GPU stays as it is."""
+    if device.type == "cuda" and device.index >= torch.cuda.device_count():
+        raise ConfigError(
+            f"there is no {device} among {torch.cuda.device_count()} GPUs: "
+            "start one rank for each GPU, or pass --device cpu"
+        )
     launched = size() if joined() else int(os.environ.get("WORLD_SIZE", 1))
     if world_size not in (None, launched):
         raise ConfigError(

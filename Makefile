@@ -13,7 +13,7 @@ TRITONS := $(if $(filter Linux,$(shell uname)),$(VENV)/triton-oldest $(VENV)/tri
 # The generators that `bench` times. They stay out of the environment that the tests use.
 PEERS := $(VENV)/peers
 
-.PHONY: run test test-all test-gpu bench lint
+.PHONY: run test test-all test-ttsem test-gpu bench lint
 
 run: $(VENV)/.installed
 	$(BIN)/python generate.py $(MODEL) $(ARGS)
@@ -23,6 +23,9 @@ test: lint
 
 test-all: $(VENV)/.installed-dev $(TRITONS)
 	$(PYTEST) -m slow $(ARGS)
+
+test-ttsem: $(VENV)/.installed-dev $(VENV)/ttsem
+	PYTHONPATH=$(VENV)/ttsem $(BIN)/python -m tests.backends.cuda.sanitize $(ARGS)
 
 # Uses the torch that is already there, so that it needs no download.
 test-gpu:
@@ -52,6 +55,10 @@ $(VENV)/.installed-dev: setup.cfg constraints.txt | $(BIN)/pip
 
 $(VENV)/triton-%: | $(BIN)/pip
 	$(INSTALL) --no-deps --target $@ $(if $(filter oldest,$*),"triton==3.6.*",triton)
+
+# It asks for Python 3.12, and runs on 3.11 too.
+$(VENV)/ttsem: | $(BIN)/pip
+	$(INSTALL) --no-deps --ignore-requires-python --target $@ ttsem==0.1.0
 
 # llama.cpp is compiled for this CPU, which takes minutes: a ready-made or cached build may lack its
 # instructions. Without dependencies, OpenVINO's telemetry package is never installed.

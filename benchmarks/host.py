@@ -39,7 +39,7 @@ class Idle(CudaBackend):
 
     def __init__(self) -> None:
         super().__init__(torch.device("cpu"), torch.float32, Ranks())
-        self.can_capture = True
+        self.can_capture, self.prompt_buckets = True, ()
 
     def capture(self, step: Callable[[], None]) -> Graph:
         return SimpleNamespace(replay=lambda: None)

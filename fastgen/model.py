@@ -52,8 +52,24 @@ class ForwardPass:
 
     def compute_logits(self, batch: Batch, cache: Tensor) -> None:
         """The step as far as `buffers.logits`, which gets a row for each of the batch's outputs."""
+        outputs = len(batch.output_tokens)
+        self._run_layers(batch, cache, outputs)
+        if outputs:
+            self._unembed(self.buffers.hidden_states[:outputs])
+
+    def compute_hidden_states(self, batch: Batch, cache: Tensor) -> None:
+        """The step as far as the last norm, for every token. No launch depends on its outputs."""
+        self._run_layers(batch, cache, outputs=len(batch.positions))
+
+    def logits_of_hidden_states(self, batch: Batch) -> None:
+        """What `compute_hidden_states` leaves of `compute_logits`."""
+        if len(batch.output_tokens):
+            self._unembed(self._pick(self.buffers.delta, self.buffers.hidden_states, batch))
+
+    def _run_layers(self, batch: Batch, cache: Tensor, outputs: int) -> None:
+        """Fills `outputs` rows of `buffers.hidden_states`: every token's, or the outputs' alone."""
         ops, weights, buffers = self._ops, self.weights, self.buffers
-        tokens, outputs = len(batch.positions), len(batch.output_tokens)
+        tokens = len(batch.positions)
         residual, delta = buffers.residual[:tokens], buffers.delta[:tokens]
         x, intermediate = buffers.hidden_states[:tokens], buffers.intermediate[:tokens]
         qkv, attn_out = buffers.qkv[:tokens], buffers.attn_out[:tokens]
@@ -99,7 +115,6 @@ class ForwardPass:
             ops.all_reduce(delta)
 
         ops.add_norm(x, residual, delta, weights.norm)
-        self._unembed(x)
 
     def _embed(self, delta: Tensor, residual: Tensor, batch: Batch) -> bool:
         """Returns whether there are learned positions, with which the residual stream starts."""

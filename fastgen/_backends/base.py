@@ -10,12 +10,11 @@ from typing import Any, Protocol, Self
 import torch
 from torch import Tensor
 
-from fastgen._backends.layout import Batch
 from fastgen._backends.operands import PLAIN, Experts, LowRank, Matrix, Scores
 from fastgen._base import host, memory
 from fastgen._distributed.ranks import Ranks
 from fastgen._quantized.packed import Packed
-from fastgen.errors import ConfigError, FastGenError
+from fastgen.errors import ConfigError
 
 Zeros = Callable[[tuple[int, ...], torch.dtype], Tensor]
 
@@ -70,6 +69,7 @@ class Device:
     max_batches: tuple[int, ...] = (64,)
     steps_in_flight = 1
     can_capture = False
+    prompt_buckets: tuple[int, ...] = ()  # the tokens of the graphs for steps with prompts
     compiles = False  # whether the first step of each size is slow
     deterministic = False  # whether a row's bits are the same in any batch
     processors = 1  # that a launch is sized to fill
@@ -80,7 +80,7 @@ class Device:
         self.activation_dtype = self.cache_dtype = dtype  # the cache may be set to int8 instead
         self.offloads_to_host = device.type != "cpu"  # and not to disk
         self.verdicts: dict[str, str | None] = {}  # of the self-checks that it was chosen by
-        self.failure: FastGenError | None = None  # after which no step may be launched
+        self.capture_failure: str | None = None  # why it has given up on graphs
 
     def describe(self) -> str:
         return f"{self.name} back end on {self.device}"
@@ -97,7 +97,9 @@ class Device:
         try:
             with torch.cuda.device(self.device), torch.cuda.stream(torch.cuda.default_stream()):
                 yield
-        except torch.OutOfMemoryError as error:
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
             raise ConfigError(
                 f"{self.device} ran out of memory: lower --kv-cache-tokens or --max-batch, "
                 "use --offload with a lower --weight-budget, or split the model over more GPUs"
@@ -212,8 +214,11 @@ class Device:
         """The size of the graph that decodes this many sequences."""
         return sequences
 
-    def capture(self, step: Callable[[], None]) -> Graph:
-        """Records `step`. It may also be run, which does no harm: a step is idempotent."""
+    def capture(self, step: Callable[[], None]) -> Graph | None:
+        """Records `step`. It may also be run, which does no harm: a step is idempotent.
+
+        None means that it could not be recorded, and that no more will be.
+        """
         raise NotImplementedError(f"the {self.name} back end has no graphs")
 
     def run_eagerly(self, step: Callable[[], None]) -> None:
@@ -221,7 +226,7 @@ class Device:
         step()
 
     def reject_graphs(self, cause: str) -> None:
-        """A whole step failed as a graph. Steps run eagerly from now on, in later runs too."""
+        """A graph gave a wrong result. Steps run eagerly from now on, in later runs too."""
         self.can_capture = False
 
     def on_host(self, call: Callable[[], None]) -> None:
@@ -263,13 +268,19 @@ class Device:
         """A number of tokens for each kernel that `linear` may choose."""
         return 1, 19
 
+    def expert_token_counts(self, experts: int, chosen: int) -> tuple[int, ...]:
+        """The same for `experts`, where each token has `chosen` of them."""
+        return 1, 19 * experts // chosen
 
-def attend_apart(
-    batch: Batch, decoders: Callable[[], Attend], prompts: Callable[[], Attend]
-) -> Attend:
-    """Prepares one attention for the batch's decoders, and another for the sequences after them."""
-    prepared = [decoders()] if batch.decoders else []
-    prepared += [prompts()] if batch.decoders < len(batch.feeds) else []
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only torch's allocator has a type for it: the driver and cuBLAS raise plain errors."""
+    signs = "out of memory", "CUBLAS_STATUS_ALLOC_FAILED", "CUBLAS_STATUS_NOT_INITIALIZED"
+    return isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)
+
+
+def attend_in_turn(prepared: list[Attend]) -> Attend:
+    """One attention, from several that each serve some of a batch's sequences."""
 
     def attend(out: Tensor, qkv: Tensor, cache: Tensor, scores: Scores = PLAIN) -> None:
         for part in prepared:

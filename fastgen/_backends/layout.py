@@ -93,6 +93,16 @@ class Feed:
     stop: int
     outputs: int
 
+    @property
+    def tokens(self) -> int:
+        return self.stop - self.start
+
+
+def leading_feeds(feeds: Sequence[Feed], most_tokens: int) -> int:
+    """How many at the front have at most so many tokens. The scheduler puts the shortest first."""
+    longer = (index for index, feed in enumerate(feeds) if feed.stop - feed.start > most_tokens)
+    return next(longer, len(feeds))
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -100,6 +110,9 @@ class Batch:
 
     A captured graph keeps its Batch. Between replays the tensors' contents change, but not
     `feeds`: an op that can be captured may take only counts and query lengths from it.
+
+    A graph with prompts has `decoder_places`: that many sequences have one token or none, and the
+    others any number. Its ops may not take query lengths from `feeds` either.
     """
 
     state: State
@@ -111,6 +124,7 @@ class Batch:
     positions: Tensor  # [tokens]
     output_tokens: Tensor  # [outputs], indices of the tokens that need logits
     output_slots: Tensor  # [outputs]
+    decoder_places: int | None = None
 
     @staticmethod
     def encode(feeds: Sequence[Feed]) -> list[int]:
@@ -134,21 +148,23 @@ class Batch:
         return 3 * _aligned(sequences + 1) + 4 * _aligned(tokens)
 
     @staticmethod
-    def over(buffer: Tensor, state: State, feeds: Sequence[Feed]) -> "Batch":
+    def over(
+        buffer: Tensor, state: State, feeds: Sequence[Feed], decoder_places: int | None = None
+    ) -> "Batch":
         """A batch whose tensors are views of `buffer`, which holds `encode(feeds)`."""
         count, tokens = len(feeds), sum(f.stop - f.start for f in feeds)
         outputs = sum(f.outputs for f in feeds)
         sizes = (count, count + 1, count, tokens, tokens, outputs, outputs)
         offsets = accumulate(map(_aligned, sizes), initial=0)
-        return Batch(
-            state, feeds, *(buffer[o : o + n] for o, n in zip(offsets, sizes, strict=False))
-        )
+        sections: list[Any] = [buffer[o : o + n] for o, n in zip(offsets, sizes, strict=False)]
+        return Batch(state, feeds, *sections, decoder_places=decoder_places)  # type: ignore[misc]
 
     @property
     def decoders(self) -> int:
-        """How many sequences at the front feed a single token. Older requests come first."""
-        longer = (i for i, f in enumerate(self.feeds) if f.stop - f.start > 1)
-        return next(longer, len(self.feeds))
+        """How many sequences at the front feed a single token."""
+        if self.decoder_places is not None:
+            return self.decoder_places
+        return leading_feeds(self.feeds, most_tokens=1)
 
 
 def _aligned(count: int) -> int:

@@ -23,7 +23,7 @@ class Matrix:
     rows: int
     cols: int
     gated: bool
-    activation: str | None = None  # silu, relu, or gelu as tanh approximates it
+    activation: str | None = None  # silu, relu, gelu_erf, or gelu as tanh approximates it
     bias: Tensor | None = None  # [rows], in the activations' dtype
 
     def __post_init__(self) -> None:

@@ -37,6 +37,7 @@ CHOSEN_ROWS = 256  # at a time: choosing takes many times the memory of the gate
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "gelu": partial(F.gelu, approximate="tanh"),
+    "gelu_erf": F.gelu,
     "relu": F.relu,
 }
 
@@ -174,6 +175,9 @@ class Backend(Device):
         """Rotates the queries in place, and stores the rotated keys and the values.
 
         `angles` has cosines and then sines. A head's dimensions past its width are not rotated.
+
+        A value that is not finite is stored as 0, and its key as NaN. Attention drops the scores of
+        masked keys, but only multiplies their values by 0, which would let a NaN through.
         """
         heads, half = qkv[:, :-kv_heads].float(), angles.shape[1] // 2
         if norm:
@@ -186,7 +190,9 @@ class Backend(Device):
         qkv[:, :-kv_heads] = torch.cat([low * cos - high * sin, high * cos + low * sin, rest], -1)
         pages = batch.state.page_table[batch.token_slots, batch.positions // self.page_size]
         places = batch.positions % self.page_size
-        new = torch.stack(qkv[:, -2 * kv_heads :].chunk(2, dim=1))
+        keys, values = qkv[:, -2 * kv_heads :].chunk(2, dim=1)
+        finite = values.isfinite()
+        new = torch.stack([keys.where(finite, torch.nan), values.where(finite, 0)])
         if cache.dtype == torch.int8:
             cache, scales = int8_parts(cache)
             scales[:, pages, places] = steps = new.float().abs().amax(-1).clamp(min=1e-30) / 127
@@ -209,7 +215,7 @@ class Backend(Device):
                 places = torch.arange(begin, feed.stop, device=self.device)
                 ages = batch.positions[tokens, None] - places
                 visible = (ages >= 0) & (ages < window)
-                out[tokens] = _attend(queries, keys, values, visible, scores).transpose(0, 1)
+                out[tokens] = attend_masked(queries, keys, values, visible, scores).transpose(0, 1)
 
         return attend
 
@@ -242,16 +248,25 @@ def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
 
 
-def _attend(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor, how: Scores) -> Tensor:
-    """The first three are [heads or kv_heads, tokens, head_dim]."""
+def attend_masked(
+    queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor, how: Scores
+) -> Tensor:
+    """The first three are [heads or kv_heads, tokens, head_dim]. `visible` is [queries, keys]."""
     scale = how.scale_for(queries.shape[2])
-    if not how.cap:
-        return F.scaled_dot_product_attention(
-            queries[None], keys[None], values[None], visible, scale=scale, enable_gqa=True
-        )[0]
-    scores = queries.unflatten(0, (len(keys), -1)) @ keys[:, None].mT * scale
-    scores = torch.where(visible, how.cap * torch.tanh(scores / how.cap), -torch.inf)
-    return (scores.softmax(-1) @ values[:, None]).flatten(0, 1)
+    if how.cap:
+        scores = queries.unflatten(0, (len(keys), -1)) @ keys[:, None].mT * scale
+        scores = torch.where(visible, how.cap * torch.tanh(scores / how.cap), -torch.inf)
+        return (scores.softmax(-1) @ values[:, None]).flatten(0, 1)
+    # torch adds its mask to the scores, so a masked NaN would reach every query. Such keys are
+    # left out, and the queries that do see one get their NaN afterwards.
+    broken = ~keys.sum(2, keepdim=True).isfinite()
+    sound = keys.masked_fill(broken, 0)
+    out = F.scaled_dot_product_attention(
+        queries[None], sound[None], values[None], visible, scale=scale, enable_gqa=True
+    )[0]
+    sees_broken = (visible.float() @ broken.float()) > 0  # [kv_heads, queries, 1]
+    spoilt = sees_broken.repeat_interleave(len(queries) // len(keys), dim=0)
+    return out.masked_fill(spoilt | queries.sum(2, keepdim=True).isnan(), torch.nan)
 
 
 def _in_order(rows: Tensor, places: Tensor) -> Tensor:
@@ -281,7 +296,7 @@ def _sample_row(
         if mask is not None:
             adjusted = sample_utils.masked(adjusted, mask)
         history[length] = sample_utils.choose(adjusted, args, key, length)
-    result[0] = history[length]
+    result[0], result[1] = history[length], 0
     if ints[Column.LOGPROBS]:
         logprobs, count = logits.log_softmax(-1), ints[Column.TOP_LOGPROBS]
         result.view(torch.float32)[1] = logprobs[history[length]]
@@ -289,3 +304,5 @@ def _sample_row(
             best = logits.argsort(descending=True, stable=True)[:count]
             result[TOP_IDS : TOP_IDS + count] = best
             result.view(torch.float32)[TOP_VALUES : TOP_VALUES + count] = logprobs[best]
+    if sample_utils.is_broken(logits):
+        result.view(torch.float32)[1] = torch.nan

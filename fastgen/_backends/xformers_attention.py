@@ -15,13 +15,12 @@ from itertools import accumulate
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from fastgen._backends.base import Attend, attend_apart
+from fastgen._backends.base import Attend, attend_in_turn
 from fastgen._backends.layout import Batch
 from fastgen._backends.operands import PLAIN, Scores
-from fastgen._backends.reference import Backend
+from fastgen._backends.reference import Backend, attend_masked
 
 PAGE_SIZE = 64  # the split-K kernel reads a multiple of this
 NO_INT8 = "xformers cannot read an int8 cache"
@@ -119,10 +118,11 @@ class XformersAttention:
 
         return attend
 
-    def prompts(self) -> Attend:
+    def prompts(self, first_sequence: int) -> Attend:
+        """For the sequences from that one on."""
         batch, state, groups = self._batch, self._batch.state, []
         starts = [0, *accumulate(f.stop - f.start for f in batch.feeds)]
-        for first, stop, width in _groups(batch, self._gathered):
+        for first, stop, width in _groups(batch, first_sequence, self._gathered):
             pages = state.page_table[:, :width].index_select(0, batch.slots[first:stop]).flatten()
             infos = _sequence_infos(batch, first, stop, width * state.page_size)
             bias = fmha().attn_bias.BlockDiagonalCausalWithOffsetPaddedKeysMask(*infos)
@@ -168,11 +168,10 @@ class XformersAttention:
         if id(bias) not in self._masks:
             mask = bias.materialize((len(out), bias.k_seqinfo.seqstart_py[-1]), device=out.device)
             used = mask.isfinite().any(0).nonzero().flatten()  # the other slots may hold NaN
-            self._masks[id(bias)] = used, mask[:, used]
-        used, mask = self._masks[id(bias)]
-        q, k, v = (x.transpose(0, 1)[None].float() for x in (queries, keys[used], values[used]))
-        attn_out = F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
-        out.copy_(attn_out[0].transpose(0, 1))
+            self._masks[id(bias)] = used, mask[:, used].isfinite()
+        used, visible = self._masks[id(bias)]
+        q, k, v = (x.transpose(0, 1).float() for x in (queries, keys[used], values[used]))
+        out.copy_(attend_masked(q, k, v, visible, Scores(scale)).transpose(0, 1))
 
 
 def _sequence_infos(batch: Batch, first: int, stop: int, padding: int) -> tuple[Any, Any]:
@@ -199,9 +198,9 @@ def _sequence_infos(batch: Batch, first: int, stop: int, padding: int) -> tuple[
     )
 
 
-def _groups(batch: Batch, most_keys: int) -> Iterator[tuple[int, int, int]]:
+def _groups(batch: Batch, first: int, most_keys: int) -> Iterator[tuple[int, int, int]]:
     """Runs of prompts to gather together: the first, the end, and the pages of the longest."""
-    first, width, size = batch.decoders, 0, batch.state.page_size
+    width, size = 0, batch.state.page_size
     for index in range(first, len(batch.feeds)):
         pages = -(-batch.feeds[index].stop // size)
         if index > first and (index + 1 - first) * max(width, pages) * size > most_keys:
@@ -226,4 +225,7 @@ class MaskedXformersBackend(Backend):
         longest = max(f.stop for f in batch.feeds)
         state.page_table = state.page_table[:, : -(-longest // self.page_size)]
         biases = XformersAttention(replace(batch, state=state), self.step_tokens)
-        return attend_apart(batch, biases.decoders, biases.prompts)
+        prepared = [biases.decoders()] if batch.decoders else []
+        if batch.decoders < len(batch.feeds):
+            prepared.append(biases.prompts(batch.decoders))
+        return attend_in_turn(prepared)

@@ -1,4 +1,4 @@
-"""Puts a plan on the device and runs it, through a graph where it only decodes.
+"""Puts a plan on the device and runs it, through a graph where it only decodes or is small.
 
 A draft token is one more sequence of one token, in its request's slot. A step writes a layer's keys
 before it reads any, so that row sees the draft before it, and the graphs that decode serve. The
@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import cycle
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -23,10 +24,13 @@ from fastgen._backends.layout import RESULT_WIDTH, Batch, Feed, State
 from fastgen._backends.operands import LowRank, Masks
 from fastgen._backends.reference import Backend
 from fastgen._engine.masks import fill_masks, needs_masks
+from fastgen._engine.padding import MOST_PROMPTS, Padded, Padding, Replay, only_decodes
 from fastgen._engine.uploads import state_writes
 from fastgen._models.lora import Adapter, stack
 from fastgen._scheduling.scheduler import Plan
 from fastgen.model import ForwardPass
+
+K = TypeVar("K")
 
 
 @dataclass(frozen=True)
@@ -65,13 +69,14 @@ class Runner:
         self._asleep: tuple[int, ...] | None = None  # the shape of a cache that was freed
         self._results = model.buffers.results.view(-1)
         self._max_rows = len(model.buffers.results)
-        sequences = max(len(state.table), self._max_rows)
+        sequences = max(state.padding_slot + MOST_PROMPTS, self._max_rows)
         self._batch = ops.zeros((Batch.capacity(sequences, ops.step_tokens),), torch.int32)
-        self.lora_slots: list[Adapter | None] = list(
-            lora_slots
-        )  # the adapters that the model holds
-        self.padding = Feed(state.padding_slot, 0, 1, 1)
+        self.lora_slots: list[Adapter | None] = list(lora_slots)  # those that the model holds
+        # Offloaded weights keep a step waiting far longer than its launches do.
+        buckets = () if model.weights.offload else ops.prompt_buckets
+        self.padding = Padding(ops, state.padding_slot, self._max_rows, model.context, buckets)
         self._graphs: dict[tuple[int, bool], Graph] = {}  # by size, and whether it samples
+        self._layer_graphs: dict[int, Graph] = {}  # by size
         self._stagings = cycle(
             [
                 _Staging(
@@ -91,8 +96,6 @@ class Runner:
 
         `retire` delivers the steps in flight. Without it, as for a draft model, there are no masks.
         """
-        if self.ops.failure:
-            raise self.ops.failure
         if not self.model.low_ranks:  # the last change of adapters failed
             self.place_adapters(self.lora_slots)
         ops, staging = self.ops, next(self._stagings)
@@ -101,31 +104,33 @@ class Runner:
             positions = range(draft.start, draft.start + len(draft.tokens))
             feeds += [Feed(draft.request.slot, p, p + 1, 1) for p in positions]
         size = sum(f.outputs for f in feeds) * RESULT_WIDTH
-        decoding = all(f.stop - f.start == 1 == f.outputs for f in feeds)
-        replaying = decoding and use_graphs and ops.can_capture
-        if replaying:
-            feeds += [self.padding] * (self.graph_size(len(feeds)) - len(feeds))
-        self._upload(plan, feeds, staging)
+        padded = self.pad(feeds, use_graphs)
+        self._upload(plan, padded.feeds, staging)
         masked = retire is not None and needs_masks(plan)
-        capture = self._run(feeds, replaying, samples=not masked)
+        capture = self._run(padded, samples=not masked)
         if masked and retire:
             retire()
-            self._sample_with_masks(plan, feeds, staging)
+            self._sample_with_masks(plan, padded, staging)
         staging.results[:size].copy_(self._results[:size], non_blocking=True)
         results = staging.results.numpy()[:size].reshape(-1, RESULT_WIDTH)
-        phase = "graph" if replaying else "eager" if decoding else "prefill"
+        if padded.replay is Replay.DECODING and ops.can_capture:
+            phase = "graph"
+        else:
+            phase = "eager" if only_decodes(feeds) else "prefill"
         offload = self.model.weights.offload
         traffic = offload.traffic() if offload else (0, 0)
         return Step(plan, phase, results, ops.mark(), capture, traffic)
 
-    def graph_size(self, rows: int) -> int:
-        max_batch = self.state.padding_slot
-        return min(self.ops.bucket(rows), max_batch if rows <= max_batch else self._max_rows)
+    def pad(self, feeds: list[Feed], use_graphs: bool) -> Padded:
+        return self.padding.pad(feeds) if use_graphs and self.ops.can_capture else Padded(feeds)
 
-    def rehearse(self, feeds: list[Feed], replaying: bool) -> None:
+    def rehearse(self, padded: Padded, masked: bool = False) -> None:
         """Runs a step of the padding slot to its end, while no other is in flight."""
-        self._upload(Plan(0, 0), feeds, next(self._stagings))
-        self._run(feeds, replaying)
+        plan, staging = Plan(0, 0), next(self._stagings)
+        self._upload(plan, padded.feeds, staging)
+        self._run(padded, samples=not masked)
+        if masked:
+            self._sample_with_masks(plan, padded, staging)
         self.ops.wait(self.ops.mark())
         if offload := self.model.weights.offload:
             offload.traffic()  # or the next call would count this step's
@@ -142,8 +147,7 @@ class Runner:
         if self.ops.name != "cuda" and self.ops.device.type == "cpu":
             self.give_back(keep_cache=False)
         elif self._asleep is None:
-            self._graphs.clear()
-            self.ops.forget_graphs()
+            self._forget_graphs()
             self._asleep, self.cache = tuple(self.cache.shape), self.cache.new_empty(0)
             torch.cuda.empty_cache()
 
@@ -169,32 +173,55 @@ class Runner:
             with self.ops.scope():  # which makes a full card an error that the ranks share
                 return stack(lora_slots, self.model.args, self.model.weights.shard, self.ops)
 
-        self._graphs.clear()
-        self.ops.forget_graphs()
+        self._forget_graphs()
         self.model.low_ranks = []
         adding = any(adapter and adapter not in self.lora_slots for adapter in lora_slots)
         low_ranks = self.ops.ranks.together(place) if adding else place()
         self.model.low_ranks, self.lora_slots = low_ranks, lora_slots
 
-    def _run(
-        self, feeds: list[Feed], replaying: bool, samples: bool = True
-    ) -> tuple[Mark, Mark] | None:
+    def _forget_graphs(self) -> None:
+        self._graphs.clear()
+        self._layer_graphs.clear()
+        self.ops.forget_graphs()
+
+    def _batch_of(self, padded: Padded) -> Batch:
+        return Batch.over(self._batch, self.state, padded.feeds, padded.decoder_places)
+
+    def _run(self, padded: Padded, samples: bool = True) -> tuple[Mark, Mark] | None:
         """Returns the start and the end of a capture, if it took one."""
-        capture, key = None, (len(feeds), samples)
-        step = self.model.forward if samples else self.model.compute_logits
-        if not replaying:
-            self.ops.run_eagerly(
-                partial(step, Batch.over(self._batch, self.state, feeds), self.cache)
-            )
+        model, ops = self.model, self.ops
+        whole = model.forward if samples else model.compute_logits
+        if padded.replay is Replay.NOTHING or not ops.can_capture:
+            ops.run_eagerly(partial(whole, self._batch_of(padded), self.cache))
             return None
-        if key not in self._graphs:
-            start, batch = self.ops.mark(), Batch.over(self._batch, self.state, feeds)
-            self._graphs[key] = self.ops.capture(partial(step, batch, self.cache))
-            capture = start, self.ops.mark()
-        self._graphs[key].replay()
+        if padded.replay is Replay.DECODING:
+            return self._replay(self._graphs, (padded.size, samples), whole, padded)
+        capture = self._replay(self._layer_graphs, padded.size, model.compute_hidden_states, padded)
+        batch = self._batch_of(padded)
+        ops.run_eagerly(partial(model.logits_of_hidden_states, batch))
+        if samples:
+            ops.run_eagerly(partial(model.sample, batch))
         return capture
 
-    def _sample_with_masks(self, plan: Plan, feeds: list[Feed], staging: _Staging) -> None:
+    def _replay(
+        self, graphs: dict[K, Graph], key: K, work: Callable[[Batch, Tensor], None], padded: Padded
+    ) -> tuple[Mark, Mark] | None:
+        """Replays a graph of `work`, which is captured at its first use."""
+        if key in graphs:
+            graphs[key].replay()
+            return None
+        step = partial(work, self._batch_of(padded), self.cache)
+        start = self.ops.mark()
+        graph = self.ops.capture(step)
+        end = self.ops.mark()
+        if graph is None:
+            self.ops.run_eagerly(step)
+        else:
+            graphs[key] = graph
+            graph.replay()
+        return start, end
+
+    def _sample_with_masks(self, plan: Plan, padded: Padded, staging: _Staging) -> None:
         ops, rows, words = self.ops, self._max_rows, -(-self.model.args.vocab_size // 32)
         if staging.masks is None:
             bits = ops.staging(rows * words, torch.int32).view(rows, words)
@@ -202,9 +229,7 @@ class Runner:
         places, bits = staging.masks
         used = fill_masks(plan, places.numpy(), bits.numpy().view(np.uint32))
         masks = Masks(*(t.to(ops.device, non_blocking=True) for t in (places, bits[: used or 1])))
-        ops.run_eagerly(
-            partial(self.model.sample, Batch.over(self._batch, self.state, feeds), masks)
-        )
+        ops.run_eagerly(partial(self.model.sample, self._batch_of(padded), masks))
 
     def _upload(self, plan: Plan, feeds: list[Feed], staging: _Staging) -> None:
         encoded = Batch.encode(feeds)

@@ -7,6 +7,7 @@ says how programs share the keys of one row.
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,33 +22,9 @@ from fastgen._backends.cuda.card import Card, Workspace
 from fastgen._backends.cuda.key_parts import EXTRA, MOST, NO_SCORE, merge, part_of, start_of
 from fastgen._backends.cuda.quantized import floats_of
 from fastgen._backends.cuda.rowwise import capped
+from fastgen._backends.cuda.tiles import AttentionTiles, attention_tiles, launch_first_fitting
 from fastgen._backends.layout import Batch
 from fastgen._backends.operands import PLAIN, Scores
-
-
-@dataclass(frozen=True)
-class _Tiles:
-    rows: int
-    keys: int
-    warps: int
-    stages: int
-
-
-def _tiles(
-    card: Card, dtype: torch.dtype, dim: int, int8: bool, decoding: bool, deterministic: bool
-) -> _Tiles:
-    """The largest tiles that fit shared memory. float32 gets no tensor cores."""
-    if dtype == torch.float32 or dim > 128:
-        return _Tiles(16, 32 if dim * dtype.itemsize <= 512 else 16, 4, 1)
-    roomy = card.shared_memory >= 160 << 10
-    # Looking up the page takes stages of its own, so it takes five to buffer the keys twice.
-    # Before Hopper, tensor cores take their operands from registers, where 64 keys would spill.
-    keys, stages = 64 if roomy and card.capability >= (9, 0) else 32, 5 if roomy else 3
-    if deterministic:  # a tile's shape sets the order of a row's sums, so there is only one
-        return _Tiles(64, 32 if int8 else 64, 4, 5) if keys == 64 else _Tiles(32, 32, 4, stages)
-    if decoding:  # a few programs should fit on a processor, to hide each other's waits
-        return _Tiles(16, 64, 4, 5 if roomy else 2)
-    return _Tiles(128, keys, 8, stages) if roomy else _Tiles(64, keys, 4, stages)
 
 
 @dataclass(frozen=True)
@@ -66,26 +43,30 @@ class PagedAttention:
         lengths = batch.key_lengths[:count]
         tasks_for = functools.cache(functools.partial(key_parts.plan, lengths, most))
 
-        def attend(out: Tensor, qkv: Tensor, cache: Tensor, scores: Scores = PLAIN) -> None:
-            shared, kv_heads = self._shared(out, qkv, cache, scores, True), cache.shape[3]
+        def launch(out: Tensor, kv_heads: int, shared: dict[str, Any]) -> None:
+            window = shared["WINDOW"]
             # One for each sequence, one for each part of the longest, and a card's worth more.
             programs = min(count * most, count + most + 4 * self.card.processors // kv_heads)
             parts = self._parts(out[:count], most, shared)
             _decode[programs, kv_heads, triton.cdiv(shared["GROUP"], shared["ROWS"])](
-                parts, tasks_for(scores.window), most, **shared
+                parts, tasks_for(window), most, **shared
             )
-            key_parts.join(out[:count], parts, lengths, scores.window)
+            key_parts.join(out[:count], parts, lengths, window)
 
-        return attend
+        return self._attention(launch, decoding=True)
 
-    def prompts(self) -> Attend:
-        batch, first, stop = self.batch, self.batch.decoders, len(self.batch.feeds)
-        most = key_parts.count(max(f.stop for f in batch.feeds[first:]))
-        processors = self.card.processors
+    def prompts(self, first: int, stop: int) -> Attend:
+        """For the sequences `first` to `stop`."""
+        batch, processors = self.batch, self.card.processors
+        if batch.decoder_places is None:
+            first_token = sum(feed.tokens for feed in batch.feeds[:first])
+            tokens = sum(feed.tokens for feed in batch.feeds[first:stop])
+            most = key_parts.count(max(feed.stop for feed in batch.feeds[first:stop]))
+        else:  # in a graph any token may be a prompt's, and one program takes all its keys
+            first_token, tokens, most = 0, len(batch.positions), 1
 
-        def attend(out: Tensor, qkv: Tensor, cache: Tensor, scores: Scores = PLAIN) -> None:
-            shared, kv_heads = self._shared(out, qkv, cache, scores, False), cache.shape[3]
-            blocks = (len(out) - first) * shared["GROUP"] // shared["ROWS"] + stop - first
+        def launch(out: Tensor, kv_heads: int, shared: dict[str, Any]) -> None:
+            blocks = tokens * shared["GROUP"] // shared["ROWS"] + stop - first
             # A few tokens after a long prefix cannot fill the card. Their parts take memory.
             programs, share = blocks * kv_heads, most
             if programs < processors:
@@ -96,11 +77,29 @@ class PagedAttention:
                     out, batch.query_starts, first, stop, 0, in_turn, **shared
                 )
                 return
-            parts = self._parts(out[first:], triton.cdiv(most, share), shared)
+            own = out[first_token : first_token + tokens]
+            parts = self._parts(own, triton.cdiv(most, share), shared)
             _prompt[blocks, kv_heads, parts.shape[1]](
                 parts, batch.query_starts, first, stop, share, False, SPLIT=True, **shared
             )
-            key_parts.join(out[first:], parts, None)
+            key_parts.join(own, parts, None)
+
+        return self._attention(launch, decoding=False)
+
+    def _attention(
+        self, launch: Callable[[Tensor, int, dict[str, Any]], None], decoding: bool
+    ) -> Attend:
+        """Gives `launch` the output, the number of KV heads, and the arguments of either kernel."""
+
+        def attend(out: Tensor, qkv: Tensor, cache: Tensor, scores: Scores = PLAIN) -> None:
+            int8 = cache.dtype == torch.int8
+            kind = self.card, out.dtype, _padded(out.shape[2]), int8, decoding, self.deterministic
+
+            def launch_with(tiles: AttentionTiles) -> None:
+                launch(out, cache.shape[3], self._shared(out, qkv, cache, scores, tiles))
+
+            choices = attention_tiles(*kind).and_smaller(same_shape=self.deterministic)
+            launch_first_fitting(kind, choices, launch_with)
 
         return attend
 
@@ -109,12 +108,9 @@ class PagedAttention:
         return self.workspace.take(shape, torch.float32)
 
     def _shared(
-        self, out: Tensor, qkv: Tensor, cache: Tensor, scores: Scores, decoding: bool
+        self, out: Tensor, qkv: Tensor, cache: Tensor, scores: Scores, tiles: AttentionTiles
     ) -> dict[str, Any]:
-        """The arguments that both kernels take."""
         (_, heads, dim), kv_heads, state = out.shape, cache.shape[3], self.batch.state
-        padded, int8 = max(triton.next_power_of_2(dim), 16), cache.dtype == torch.int8
-        tiles = _tiles(self.card, out.dtype, padded, int8, decoding, self.deterministic)
         # Given no limit, NVIDIA's assembler spills to stay at 128 registers. That gains nothing,
         # since shared memory already bounds the programs on a processor.
         limit = {"maxnreg": 255} if tiles.warps == 4 and not torch.version.hip else {}
@@ -123,12 +119,16 @@ class PagedAttention:
             "slots": self.batch.slots, "key_lengths": self.batch.key_lengths,
             "state_stride": state.stride, "scale": math.log2(math.e) * scores.scale_for(dim),
             "WINDOW": scores.window, "CAP": math.log2(math.e) * scores.cap,
-            "GROUP": heads // kv_heads, "KV_HEADS": kv_heads, "DIM": dim, "PADDED": padded,
+            "GROUP": heads // kv_heads, "KV_HEADS": kv_heads, "DIM": dim, "PADDED": _padded(dim),
             "PAGE": state.page_size, "ROWS": tiles.rows, "KEYS": tiles.keys,
             "num_warps": tiles.warps, "num_stages": tiles.stages,
             # The compiler might make a multiply-add in one loop, and not in another.
             "enable_fp_fusion": not self.deterministic,
         }  # fmt: skip
+
+
+def _padded(head_dim: int) -> int:
+    return max(triton.next_power_of_2(head_dim), 16)
 
 
 @triton.jit(do_not_specialize=["most"])
@@ -203,7 +203,8 @@ def _prompt(
         past + rows // GROUP, scale, WINDOW, CAP, KV_HEADS, DIM, PAGE, KEYS, IN_TURN,
     )  # fmt: skip
     if SPLIT:
-        row = ((token - first) * tl.num_programs(2) + tl.program_id(2)) * (GROUP * KV_HEADS) + head
+        own = token - tl.load(query_starts + first)
+        row = (own * tl.num_programs(2) + tl.program_id(2)) * (GROUP * KV_HEADS) + head
         _store_part(out, row, sums, top, total, real)
     else:
         columns = tl.arange(0, PADDED)[None, :]
@@ -223,6 +224,7 @@ def _attend(
     """Each row's weighted values, top score and total weight, over the keys `begin` to `end`.
 
     A row sees none after its `position`. All rows see those before `common`, which need no mask.
+    The cache holds no value that is not finite, so a weight of 0 is enough to leave one out.
     IN_TURN goes through the parts one by one, and merges them.
     """
     kv_head, columns = tl.program_id(1), tl.arange(0, query.shape[1])
@@ -318,4 +320,5 @@ def _first_block(
     query_starts: tl.tensor, sequence: int, first: int, GROUP: tl.constexpr, ROWS: tl.constexpr
 ) -> tl.tensor:
     """A spare block for each earlier sequence leaves room for the ragged end of each."""
-    return (tl.load(query_starts + sequence) - first) * GROUP // ROWS + sequence - first
+    earlier_tokens = tl.load(query_starts + sequence) - tl.load(query_starts + first)
+    return earlier_tokens * GROUP // ROWS + sequence - first

@@ -22,6 +22,10 @@ class Card:
         shared = getattr(card, "shared_memory_per_block_optin", 64 << 10)  # absent on ROCm
         return Card(card.name, (card.major, card.minor), card.multi_processor_count, shared)
 
+    @property
+    def is_hopper(self) -> bool:
+        return self.capability[0] == 9
+
     def has_tensor_cores(self, dtype: torch.dtype) -> bool:
         """As Triton uses them. Without, it keeps a product's operands in registers."""
         return dtype != torch.float32 and self.capability >= (8, 0)

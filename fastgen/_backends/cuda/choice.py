@@ -17,7 +17,7 @@ from fastgen._distributed.ranks import Ranks
 from fastgen.errors import ConfigError
 
 log = logging.getLogger("fastgen")
-KERNELS = ("embed", "add_norm", "linear", "swiglu", "rope_cache", "sample")
+KERNELS = ("embed", "add_norm", "linear", "swiglu", "rope_cache", "copy_pages", "sample")
 # By what was asked for, the attentions to try in turn.
 ATTENTIONS = {
     "auto": ("hybrid", "triton", "xformers"),
@@ -111,7 +111,7 @@ def choose(verdicts: Verdicts, ranks: Ranks, options: Options) -> CudaBackend:
         say.warning("a plain torch op that cannot be captured is in use, so steps run eagerly")
     ops = CudaBackend(device, dtype, ranks, attention, failed, options.deterministic)
     ops.verdicts, ops.checker = verdicts.found, checker
-    for name in selfcheck.OPTIONAL if verdicts.reporting else ():
+    for name in selfcheck.ON_DEMAND if verdicts.reporting else ():
         ops.require(name)
     return ops
 

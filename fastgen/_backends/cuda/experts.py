@@ -10,8 +10,9 @@ from torch import Tensor
 
 from fastgen._backends.cuda import rowwise
 from fastgen._backends.cuda.card import Card, Workspace
-from fastgen._backends.cuda.matmul import store_tile, tile_rows, tiles_for
+from fastgen._backends.cuda.matmul import add_product, must_await_products, store_tile, tile_rows
 from fastgen._backends.cuda.quantized import operands, weights_of
+from fastgen._backends.cuda.tiles import TALLEST_OF_EXPERTS, Tiles, launch_first_fitting, tiles_for
 from fastgen._backends.operands import Experts, Matrix, Routes
 from fastgen._quantized.packed import GROUP, Packed
 
@@ -21,7 +22,9 @@ BLOCK = 1024
 def route(routes: Routes, logits: Tensor, renormalize: bool) -> None:
     (tokens, count), chosen = logits.shape, routes.ids.shape[1]
     blocks = map(triton.next_power_of_2, (count, chosen))
-    _route[(tokens,)](*routes, logits, renormalize, count, chosen, *blocks, num_warps=1)
+    _route[(tokens,)](
+        *routes, logits, renormalize, count, chosen, *blocks, num_warps=1, enable_fp_fusion=True
+    )
 
 
 def mix(
@@ -31,28 +34,36 @@ def mix(
     (tokens, dim), chosen, count = out.shape, routes.ids.shape[1], experts.count
     pairs, width = tokens * chosen, experts.down.cols
     order, starts = routes.ids.new_empty(pairs), routes.ids.new_empty(count + 1)
-    _group[(count,)](order, starts, routes.ids, pairs, BLOCK)
+    _group[(count,)](order, starts, routes.ids, pairs, BLOCK, enable_fp_fusion=True)
 
     def multiply(target: Tensor, x: Tensor, matrix: Matrix, pairs_each: int) -> None:
         data, scheme, codes = matrix.data, "dense", matrix.cols
         if isinstance(data, Packed):
             x, scheme, codes = rowwise.reorder(x, data), data.scheme, data.width
-        tiles = tiles_for(card, x.dtype, scheme, min(-(-pairs // count), 128), False, True)
-        most = min(pairs, pairs // tiles.tokens + count)
-        _multiply_pairs[most, triton.cdiv(matrix.rows, tiles.rows)](
-            target, x, *operands(data), levels, order, starts, slots,
-            experts.pool.shape[1], count, triton.next_power_of_2(count), pairs_each,
-            matrix.rows, x.shape[1], codes, scheme, GROUP.get(scheme, 1), matrix.gated,
-            matrix.activation, tiles.tokens, tiles.rows, tiles.step,
-            num_warps=tiles.warps, num_stages=tiles.stages,
-        )  # fmt: skip
+
+        def launch(tiles: Tiles) -> None:
+            most_tiles = min(pairs, pairs // tiles.tokens + count)
+            _multiply_pairs[(most_tiles * triton.cdiv(matrix.rows, tiles.rows),)](
+                target, x, *operands(data), levels, order, starts, slots,
+                experts.pool.shape[1], count, triton.next_power_of_2(count), pairs_each,
+                matrix.rows, x.shape[1], codes, scheme, GROUP.get(scheme, 1), matrix.gated,
+                matrix.activation, must_await_products(card, x.dtype, scheme),
+                tiles.tokens, tiles.rows, tiles.step,
+                num_warps=tiles.warps, num_stages=tiles.stages, enable_fp_fusion=True,
+            )  # fmt: skip
+
+        height = min(triton.cdiv(pairs, count), TALLEST_OF_EXPERTS)
+        tiles = tiles_for(card, x.dtype, scheme, height, two_sums=False, addend=True)
+        launch_first_fitting(("experts", card, x.dtype, scheme), tiles.and_smaller(), launch)
 
     size = -(-pairs * width // 64) * 64  # so that what follows is aligned
     room = workspace.take((size + pairs * dim,), x.dtype)
     intermediate, results = room[: pairs * width].view(pairs, -1), room[size:].view(pairs, -1)
     multiply(intermediate, x, experts.gate_up, chosen)
     multiply(results, intermediate, experts.down, 1)
-    _combine[tokens, triton.cdiv(dim, BLOCK)](out, results, routes.weights, chosen, dim, BLOCK)
+    _combine[tokens, triton.cdiv(dim, BLOCK)](
+        out, results, routes.weights, chosen, dim, BLOCK, enable_fp_fusion=True
+    )
 
 
 @triton.jit
@@ -99,19 +110,15 @@ def _multiply_pairs(
     levels: tl.tensor, order: tl.tensor, starts: tl.tensor, slots: tl.tensor,
     SLOT_BYTES: tl.constexpr, COUNT: tl.constexpr, BLOCK: tl.constexpr, PAIRS_EACH: tl.constexpr,
     ROWS: tl.constexpr, COLS: tl.constexpr, WIDTH: tl.constexpr, SCHEME: tl.constexpr,
-    GROUP: tl.constexpr, GATED: tl.constexpr, ACTIVATION: tl.constexpr,
+    GROUP: tl.constexpr, GATED: tl.constexpr, ACTIVATION: tl.constexpr, AWAIT: tl.constexpr,
     TOKENS: tl.constexpr, HEIGHT: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
     """`out` has a row for each pair, and `x` one for each PAIRS_EACH of them."""
-    every = tl.arange(0, BLOCK)
-    sizes = tl.load(starts + every + 1, every < COUNT, other=0)
-    sizes -= tl.load(starts + every, every < COUNT, other=0)
-    tiles = (sizes + TOKENS - 1) // TOKENS
-    before = tl.cumsum(tiles) <= tl.program_id(0)
-    expert = tl.sum(before.to(tl.int32))
+    BLOCKS: tl.constexpr = (ROWS + HEIGHT - 1) // HEIGHT
+    expert, tile, block = _work_of(tl.program_id(0), starts, COUNT, BLOCK, TOKENS, BLOCKS)
     if expert >= COUNT:
         return
-    tile, stop = tl.program_id(0) - tl.sum(tl.where(before, tiles, 0)), tl.load(starts + expert + 1)
+    stop = tl.load(starts + expert + 1)
     place = tl.load(starts + expert) + tile * TOKENS + tl.arange(0, TOKENS)
     pair = tl.load(order + tl.minimum(place, stop - 1)).to(tl.int64)[None, :]
     slot = (expert if slots is None else tl.load(slots + expert)).to(tl.int64)
@@ -121,7 +128,7 @@ def _multiply_pairs(
     if zeros is not None:
         zeros = _in_slot(zeros, slot, SLOT_BYTES)
 
-    row, sums = tile_rows(ROWS, GATED, HEIGHT), tl.zeros((HEIGHT, TOKENS), tl.float32)
+    row, sums = tile_rows(block, ROWS, GATED, HEIGHT), tl.zeros((HEIGHT, TOKENS), tl.float32)
     for step in range((COLS + STEP - 1) // STEP):
         column = (step * STEP + tl.arange(0, STEP))[:, None]
         places = x + pair // PAIRS_EACH * COLS + column
@@ -129,9 +136,31 @@ def _multiply_pairs(
         weights = weights_of(
             codes, scales, zeros, levels, row, step, inputs.dtype, WIDTH, SCHEME, GROUP, STEP
         )
-        sums = tl.dot(weights, inputs, sums, input_precision="ieee")
+        sums = add_product(sums, weights, inputs, AWAIT)
     OUTPUTS: tl.constexpr = ROWS // 2 if GATED else ROWS
-    store_tile(out + pair * OUTPUTS, sums, place < stop, ROWS, GATED, ACTIVATION)
+    store_tile(out + pair * OUTPUTS, block, sums, place < stop, ROWS, GATED, ACTIVATION)
+
+
+@triton.jit
+def _work_of(
+    program: int, starts: tl.tensor, COUNT: tl.constexpr, BLOCK: tl.constexpr,
+    TOKENS: tl.constexpr, BLOCKS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """A program's expert, tile of pairs and block of rows. A spare one gets no real expert.
+
+    Programs that run at the same time share what they read through the card's cache. So all of an
+    expert's programs are neighbours, which share its inputs, and among them those of one block,
+    which share its weights.
+    """
+    every = tl.arange(0, BLOCK)
+    sizes = tl.load(starts + every + 1, every < COUNT, other=0)
+    sizes -= tl.load(starts + every, every < COUNT, other=0)
+    tiles = (sizes + TOKENS - 1) // TOKENS
+    before = tl.cumsum(tiles) * BLOCKS <= program
+    expert = tl.sum(before.to(tl.int32))
+    index = program - tl.sum(tl.where(before, tiles, 0)) * BLOCKS
+    own_tiles = tl.maximum(tl.sum(tl.where(every == expert, tiles, 0)), 1)
+    return expert, index % own_tiles, index // own_tiles
 
 
 @triton.jit

@@ -1,14 +1,17 @@
 """CUDA graphs that share one memory pool."""
 
 import atexit
-import gc
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import suppress
 
 import torch
 
 from fastgen._backends.base import Graph
+from fastgen._backends.cuda import other_threads
+
+# torch 2.11's pinned allocator goes on pointing at a graph whose capture failed, so none is freed.
+_failed: list[torch.cuda.CUDAGraph] = []
 
 
 class Graphs:
@@ -35,15 +38,36 @@ class Graphs:
         current.wait_stream(self._stream)
 
     def capture(self, step: Callable[[], None]) -> Graph:
+        """Unlike `torch.cuda.graph`, it neither waits for the card nor empties torch's cache."""
         # Kept even if the capture is interrupted: dropping a graph may free the pool, and the
         # cuBLAS workspace of its stream, which the other graphs use.
-        self._graphs.append(graph := torch.cuda.CUDAGraph())
-        # NCCL's watchdog thread queries events, which the default mode would count as an error.
-        capture = torch.cuda.graph(graph, self._pool, self._stream, "thread_local")
-        # If a capture fails, torch leaves its stream current. The outer context puts ours back.
-        with torch.cuda.stream(torch.cuda.current_stream()), _no_garbage_collection(), capture:
-            step()
+        graph = torch.cuda.CUDAGraph()
+        self._graphs.append(graph)
+        with other_threads.held_back(), torch.cuda.stream(self._stream):
+            try:
+                with other_threads.spare_random_state():
+                    # NCCL's watchdog queries events, which the default mode counts as an error.
+                    graph.capture_begin(self._pool, capture_error_mode="thread_local")
+                step()
+                self._end(graph)
+            except BaseException:
+                if torch.cuda.is_current_stream_capturing():
+                    with suppress(RuntimeError):  # the first error names the cause
+                        self._end(graph)
+                raise
         return graph
+
+    def _end(self, graph: torch.cuda.CUDAGraph) -> None:
+        """Ends a capture. If that fails, it leaves torch fit for eager work and for another."""
+        try:
+            graph.capture_end()
+        except RuntimeError:
+            self._graphs.remove(graph)
+            _failed.append(graph)
+            with suppress(RuntimeError):  # newer releases have done this themselves
+                torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), self._pool)
+            self._pool = torch.cuda.graph_pool_handle()  # torch may think the old one in use
+            raise
 
     def forget(self) -> None:
         """Destroys all graphs at once, with their pool and their hold on NCCL. No rank waits."""
@@ -55,18 +79,6 @@ class Graphs:
     def close(self) -> None:
         self._finalizer()
         atexit.unregister(self._finalizer)
-
-
-@contextmanager
-def _no_garbage_collection() -> Iterator[None]:
-    """Collecting an abandoned generator destroys its graphs, which would void a capture."""
-    enabled = gc.isenabled()
-    try:
-        gc.disable()
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 def _reset(graphs: list[torch.cuda.CUDAGraph]) -> None:

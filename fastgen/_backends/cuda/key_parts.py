@@ -28,7 +28,7 @@ def count(keys: int) -> int:
 def plan(lengths: Tensor, most: int, window: int = 0) -> Tensor:
     """How many parts these sequences have, and then each as MOST * sequence + part."""
     tasks = torch.empty(1 + len(lengths) * most, dtype=torch.int32, device=lengths.device)
-    _plan[(1,)](tasks, lengths, len(lengths), window, 32, num_warps=8)
+    _plan[(1,)](tasks, lengths, len(lengths), window, 32, num_warps=8, enable_fp_fusion=True)
     return tasks
 
 

@@ -44,10 +44,12 @@ def apply(
         ranks,
         step,
         num_stages=2,
+        enable_fp_fusion=True,
     )
     _expand[blocks, triton.cdiv(max(sizes), step), len(sizes)](
         out, lows, weights.up, lora_slots, slots, state.stride, tokens, splits,
         sizes[0], sum(sizes[:2]), rows, rank, ranks, step, MAX_PARTS, num_stages=1,
+        enable_fp_fusion=True,
     )  # fmt: skip
 
 

@@ -1,5 +1,6 @@
 """The CUDA back end. An op that failed its self-check falls back on the plain torch one."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -7,31 +8,46 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from fastgen._backends.base import Attend, Graph, Zeros, attend_apart
-from fastgen._backends.cuda import interpreter, low_rank, matmul, quantized, rowwise, sampling
+from fastgen._backends.base import Attend, Graph, Zeros, attend_in_turn, is_out_of_memory
+from fastgen._backends.cuda import (
+    interpreter,
+    low_rank,
+    matmul,
+    page_copies,
+    quantized,
+    rowwise,
+    sampling,
+    tiles,
+)
 from fastgen._backends.cuda.attention import PagedAttention
 from fastgen._backends.cuda.card import Card, Workspace
 from fastgen._backends.cuda.experts import mix, route
 from fastgen._backends.cuda.graphs import Graphs
-from fastgen._backends.layout import Batch, State
+from fastgen._backends.layout import Batch, State, leading_feeds
 from fastgen._backends.operands import Experts, LowRank, Masks, Matrix, Norm, QKNorm, Routes
 from fastgen._backends.reference import Backend
 from fastgen._backends.selfcheck import Product, cause_of
 from fastgen._backends.xformers_attention import PAGE_SIZE, XformersAttention
 from fastgen._distributed.ranks import Ranks
 from fastgen._quantized.packed import PLANES, Packed
-from fastgen.errors import ConfigError, RankError
+from fastgen.errors import RankError
 
 if TYPE_CHECKING:
     from fastgen._backends.cuda.choice import Checker
 
+log = logging.getLogger("fastgen")
 WIDENED_ELEMENTS = 1 << 24  # of a packed matrix, for cuBLAS to multiply at once
+# Up to so many tokens, gathering a prompt's keys for FlashAttention costs as much as attending.
+SHORT_PROMPT = 64
+# Beyond these, the card takes longer over a step than the host takes to launch it.
+PROMPT_BUCKETS = (16, 32, *range(64, 513, 64))
+CAPTURE_ATTEMPTS = 3
 
 
 class CudaBackend(Backend):
     """On a CPU device it runs the same kernels in Triton's interpreter, without graphs.
 
-    `attention` is triton, xformers, torch, or hybrid: xformers for prompts and Triton for decoding.
+    `attention` is triton, xformers, torch, or hybrid: xformers for long prompts, else Triton.
     """
 
     name = "cuda"
@@ -54,6 +70,8 @@ class CudaBackend(Backend):
         # The torch versions of attention, sampling and experts read their inputs on the host.
         capturable = attention != "torch" and not failed & {"sample", "experts", "graph"}
         self.can_capture = capturable and device.type == "cuda"
+        if attention in ("triton", "hybrid"):  # xformers' biases fix their lengths on the host
+            self.prompt_buckets = PROMPT_BUCKETS
         self.compiles, self.deterministic = device.type == "cuda", deterministic
         if deterministic and device.type == "cpu":
             interpreter.order_dots()
@@ -115,6 +133,9 @@ class CudaBackend(Backend):
 
     def place_low_rank(self, weights: LowRank) -> LowRank:
         self.require("low_rank")
+        for name, product in sorted(self._required, key=repr):
+            if product is not None:  # with an adapter's addend it is another kernel
+                self.require(name, replace(product, addend=True))
         return super().place_low_rank(weights)
 
     def check_experts(self, experts: Experts) -> None:
@@ -124,6 +145,13 @@ class CudaBackend(Backend):
                 if self.failed & {name, "order"}:
                     self.failed, self.can_capture = self.failed | {"experts"}, False
 
+    def copy_pages(self, cache: Tensor, pairs: list[tuple[int, int]]) -> None:
+        if "copy_pages" in self.failed:
+            return super().copy_pages(cache, pairs)
+        pages = self.staging(2 * len(pairs), torch.int32)  # torch keeps it until it is copied
+        pages.numpy()[:] = [page for pair in pairs for page in pair]
+        return page_copies.copy_pages(cache, pages.to(self.device, non_blocking=True))
+
     def bucket(self, sequences: int) -> int:
         """Up to 16 rows, a product costs the same. Beyond, padding wastes at most a third."""
         step = 1 << (sequences - 1).bit_length()
@@ -131,30 +159,26 @@ class CudaBackend(Backend):
             step = min(step // 4, 32)
         return -(-sequences // step) * step
 
-    def capture(self, step: Callable[[], None]) -> Graph:
+    def capture(self, step: Callable[[], None]) -> Graph | None:
+        """Another thread can void a capture, so one that fails is tried again."""
         self._graphs = graphs = self._graphs or Graphs()
         graphs.warm_up(step)
-        self.wait(self.mark())  # a capture begins with a wait that has no deadline
-
-        def record() -> Graph:
+        self.wait(self.mark())
+        for _ in range(CAPTURE_ATTEMPTS):
+            graph, cause = None, "it failed on another rank"
             try:
-                return graphs.capture(step)
+                graph = graphs.capture(step)
             except Exception as error:  # compilers and drivers raise anything
-                if isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error):
-                    raise torch.OutOfMemoryError from error  # the driver's own is a plain error
+                if is_out_of_memory(error):
+                    raise torch.OutOfMemoryError from error
                 # No data moves in a capture, so a collective that fails there has lost no rank.
-                cause = cause_of(
-                    error.__cause__ or error if isinstance(error, RankError) else error
-                )
-                # torch 2.11 then leaves its allocator in the capture, so no step is safe.
-                self.reject_graphs(cause)
-                self.failure = ConfigError(
-                    f"a CUDA graph could not be captured ({cause}): "
-                    "run again, and steps will run eagerly, as with NO_CUDA_GRAPHS=1"
-                )
-                raise self.failure from error
-
-        return self.ranks.together(record)
+                wrapped = error.__cause__ if isinstance(error, RankError) else None
+                cause = cause_of(wrapped or error)
+            if all(self.ranks.gather_ints(graph is not None)):
+                return graph
+        log.warning("a CUDA graph could not be captured (%s), so this run's steps are eager", cause)
+        self.can_capture, self.capture_failure = False, cause
+        return None
 
     def reject_graphs(self, cause: str) -> None:
         super().reject_graphs(cause)
@@ -175,6 +199,14 @@ class CudaBackend(Backend):
     def token_counts(self) -> tuple[int, ...]:
         few = matmul.few_tokens(self.card, self.dtype)
         return 1, *(n + 1 for n in (16, 32, 64, 128, 256) if n <= few)
+
+    def expert_token_counts(self, experts: int, chosen: int) -> tuple[int, ...]:
+        tallest = tiles.tiles_for(
+            self.card, self.dtype, "dense", tiles.TALLEST_OF_EXPERTS, two_sums=False, addend=True
+        )
+        outgrown = (height for height in (32, 64) if height < tallest.tokens)
+        taller = (height * experts // chosen + 1 for height in outgrown)
+        return *super().expert_token_counts(experts, chosen), *taller
 
     def embed(self, out: Tensor, table: Matrix, first_id: int, batch: Batch) -> None:
         kernel = f"{_kernel(table.data)}_embed" if isinstance(table.data, Packed) else "embed"
@@ -255,9 +287,24 @@ class CudaBackend(Backend):
             return super().attention(batch)
         ours = PagedAttention(batch, self.card, self._workspace, self.deterministic)
         theirs = XformersAttention(batch, self.step_tokens, self.card.splits)
-        decoders = theirs.decoders if self.attention_kind == "xformers" else ours.decoders
-        prompts = ours.prompts if self.attention_kind == "triton" else theirs.prompts
-        return attend_apart(batch, decoders, prompts)
+        kind, decoders, sequences = self.attention_kind, batch.decoders, len(batch.feeds)
+        if batch.decoder_places is not None:
+            first_long = sequences
+        elif kind == "xformers":
+            first_long = decoders
+        else:
+            first_long = leading_feeds(batch.feeds, SHORT_PROMPT)
+
+        prepared = []
+        if decoders:
+            prepared.append(theirs.decoders() if kind == "xformers" else ours.decoders())
+        if decoders < first_long:  # in a launch of their own, which may share out their keys
+            prepared.append(ours.prompts(decoders, first_long))
+        if first_long < sequences and kind == "triton":
+            prepared.append(ours.prompts(first_long, sequences))
+        elif first_long < sequences:
+            prepared.append(theirs.prompts(first_long))
+        return attend_in_turn(prepared)
 
     def soft_cap(self, x: Tensor, cap: float) -> None:
         (super().soft_cap if "soft_cap" in self.failed else rowwise.soft_cap)(x, cap)

@@ -68,6 +68,7 @@ def widen(out: Tensor, weight: Packed, levels: Tensor) -> Tensor:
     _widen[triton.cdiv(cols, step), triton.cdiv(rows, height)](
         out, *operands(weight), levels,
         rows, cols, weight.width, weight.scheme, GROUP[weight.scheme], height, step,
+        enable_fp_fusion=True,
     )  # fmt: skip
     return out
 

@@ -20,7 +20,7 @@ def embed(out: Tensor, table: Tensor | Packed, levels: Tensor, first_id: int, ba
     _embed[tokens, triton.cdiv(dim, BLOCK)](
         out, *operands(table), levels, state.history, batch.token_slots, batch.positions,
         state.stride, first_id, len(table), dim, width, scheme, GROUP.get(scheme, 1), rotated,
-        BLOCK,
+        BLOCK, enable_fp_fusion=True,
     )  # fmt: skip
 
 
@@ -31,6 +31,7 @@ def add_norm(out: Tensor, residual: Tensor, delta: Tensor, norm: Norm, accumulat
     _add_norm[(tokens,)](
         out, residual, delta, norm.weight, norm.bias, norm.delta_weight, norm.eps,
         norm.delta_scale, accumulate, norm.replaces, dim, block, num_warps=warps,
+        enable_fp_fusion=True,
     )  # fmt: skip
 
 
@@ -38,19 +39,36 @@ def activate(out: Tensor, product: Tensor, activation: str) -> None:
     """A `product` of twice the width holds a gate's outputs, then the up projection's."""
     tokens, width = out.shape
     _activate[tokens, triton.cdiv(width, BLOCK)](
-        out, product, out.stride(0), width, product.shape[1], activation, BLOCK
+        out,
+        product,
+        out.stride(0),
+        width,
+        product.shape[1],
+        activation,
+        BLOCK,
+        enable_fp_fusion=True,
     )
 
 
 def soft_cap(x: Tensor, cap: float) -> None:
-    _soft_cap[(triton.cdiv(x.numel(), BLOCK),)](x, x.numel(), cap, BLOCK)
+    _soft_cap[(triton.cdiv(x.numel(), BLOCK),)](x, x.numel(), cap, BLOCK, enable_fp_fusion=True)
 
 
 def add_parts(out: Tensor, parts: Tensor, activation: str | None = None) -> None:
     """Sums `parts` [n, tokens, rows] in order. They are gated if `out` is half as wide."""
     (count, tokens, rows), width, block = parts.shape, out.shape[1], BLOCK // 2
     _add_parts[(triton.cdiv(tokens * width, block),)](
-        out, parts, out.stride(0), tokens, count, width, rows, activation, block, MAX_PARTS
+        out,
+        parts,
+        out.stride(0),
+        tokens,
+        count,
+        width,
+        rows,
+        activation,
+        block,
+        MAX_PARTS,
+        enable_fp_fusion=True,
     )
 
 
@@ -60,7 +78,7 @@ def reorder(x: Tensor, weight: Packed) -> Tensor:
         return x
     out = x.new_empty(len(x), width := weight.width)
     _reorder[len(x), triton.cdiv(width, BLOCK)](
-        out, x, weight.order, x.shape[1], width, weight.rotated, BLOCK
+        out, x, weight.order, x.shape[1], width, weight.rotated, BLOCK, enable_fp_fusion=True
     )
     return out
 
@@ -68,7 +86,15 @@ def reorder(x: Tensor, weight: Packed) -> Tensor:
 def qk_squares(out: Tensor, qkv: Tensor, kv_heads: int, shares: tuple[float, float]) -> None:
     tokens, all_heads, head_dim = qkv.shape
     queries, keys = (all_heads - 2 * kv_heads) * head_dim, kv_heads * head_dim
-    _qk_squares[(tokens,)](out, qkv, *shares, queries, keys, triton.next_power_of_2(queries + keys))
+    _qk_squares[(tokens,)](
+        out,
+        qkv,
+        *shares,
+        queries,
+        keys,
+        triton.next_power_of_2(queries + keys),
+        enable_fp_fusion=True,
+    )
 
 
 def rope_cache(
@@ -81,7 +107,7 @@ def rope_cache(
         qkv, cache[0], cache[1], angles if angles.shape[1] else None, state.page_table,
         batch.token_slots, batch.positions, norm and norm.gains, norm and norm.mean_squares,
         norm.eps if norm else 0.0, state.stride, all_heads - 2 * kv_heads, kv_heads, head_dim,
-        angles.shape[1], state.page_size, block, half,
+        angles.shape[1], state.page_size, block, half, enable_fp_fusion=True,
     )  # fmt: skip
 
 
@@ -152,6 +178,8 @@ def activated(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
         x = x / (1 + tl.exp(-x))
     elif ACTIVATION == "gelu":
         x = x / (1 + tl.exp(x * (x * x * -0.0713548163 - 1.59576912)))
+    elif ACTIVATION == "gelu_erf":
+        x = 0.5 * x * (1 + tl.erf(x * 0.5**0.5))
     elif ACTIVATION == "relu":
         x = tl.where(x < 0, 0, x)
     return x
@@ -259,17 +287,28 @@ def _rope_cache(
         cos = tl.load(angles + position * ROTARY + pair, turns, other=1)
         sin = tl.load(angles + position * ROTARY + ROTARY // 2 + pair, turns, other=0)
         x, y = x * cos - y * sin, y * cos + x * sin
-    x, y = x.to(low.dtype), y.to(low.dtype)
 
     slot = tl.load(slots + token).to(tl.int64)
     page = tl.load(page_table + slot * state_stride + position // PAGE).to(tl.int64)
-    tl.store(source + first, x, inside & is_query)
-    tl.store(source + second, y, inside & is_query)
+    tl.store(source + first, x.to(low.dtype), inside & is_query)
+    tl.store(source + second, y.to(low.dtype), inside & is_query)
     entry, is_key = position % PAGE * KV_HEADS + head - HEADS, ~is_query & ~is_value
+    # A value that is not finite moves to its key, as a NaN, and so reaches only those who see it.
+    value_low = tl.load(source + KV_HEADS * DIM + first, real & is_key, other=0)
+    value_high = tl.load(source + KV_HEADS * DIM + second, real & is_key, other=0)
+    x = tl.where(_is_finite(value_low), x, float("nan")).to(low.dtype)
+    y = tl.where(_is_finite(value_high), y, float("nan")).to(low.dtype)
+    low = tl.where(_is_finite(low), low, tl.zeros_like(low))
+    high = tl.where(_is_finite(high), high, tl.zeros_like(high))
     ENTRIES: tl.constexpr = PAGE * KV_HEADS
     _store(keys, page, entry, first, second, real, x, y, is_key, ENTRIES, DIM)
     is_value &= head < HEADS + 2 * KV_HEADS
     _store(values, page, entry - KV_HEADS, first, second, real, low, high, is_value, ENTRIES, DIM)
+
+
+@triton.jit
+def _is_finite(x: tl.tensor) -> tl.tensor:
+    return tl.abs(x.to(tl.float32)) < float("inf")
 
 
 @triton.jit
@@ -282,8 +321,11 @@ def _store(
     if cache.dtype.element_ty == tl.int8:
         cache += page * (ENTRIES * (DIM + 4))
         low, high = low.to(tl.float32), high.to(tl.float32)
-        largest = tl.max(tl.maximum(tl.abs(low), tl.abs(high)), 1, keep_dims=True)
-        scale = tl.maximum(largest, 1e-30) / 127
+        # A card's maximum passes over a NaN, and no code can hold one, so the scale must.
+        finite = _is_finite(low) & _is_finite(high)
+        sizes = tl.where(finite, tl.maximum(tl.abs(low), tl.abs(high)), float("inf"))
+        largest = tl.max(sizes, 1, keep_dims=True)
+        scale = tl.where(_is_finite(largest), tl.maximum(largest, 1e-30) / 127, float("nan"))
         tl.store((cache + ENTRIES * DIM).to(tl.pointer_type(tl.float32)) + entry, scale, wanted)
         # Adding 1.5 * 2^23 rounds to a whole number, which is then the float's lowest byte.
         low = (low / scale + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)

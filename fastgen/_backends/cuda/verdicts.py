@@ -5,12 +5,14 @@ import hashlib
 import json
 import os
 import shutil
+import threading
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
 
 from fastgen._backends import selfcheck
+from fastgen._backends.base import is_out_of_memory
 from fastgen._backends.cuda.card import Card
 from fastgen._backends.cuda.ops import CudaBackend
 from fastgen._backends.selfcheck import Shape
@@ -56,20 +58,29 @@ class Verdicts:
         self.found[label] = failure
         with contextlib.suppress(OSError):  # without a cache, the checks merely run every time
             self._folder.mkdir(parents=True, exist_ok=True)
-            draft = self._folder / f"{label}.{os.getpid()}"
+            draft = self._folder / f"{label}.{os.getpid()}.{threading.get_ident()}"
             draft.write_text(json.dumps({"failure": failure}))
             draft.replace(self._folder / f"{label}.json")
 
     def check(self, label: str, name: str, ops: CudaBackend, shape: Shape) -> None:
-        """Checks op `name` of a back end that was made for the purpose."""
-        self.record(label, failure := selfcheck.check(ops, name, shape))
+        """Checks op `name` of a back end that was made for the purpose.
+
+        Only what would happen again is kept: a pass, a wrong result, or a crash of the card.
+        """
+        failure = selfcheck.check(ops, name, shape)
         try:
             ops.mark().synchronize()
             ops.close()
         except RuntimeError as error:  # a bad access ends all work on the card for this process
+            if is_out_of_memory(error):
+                raise
+            failure = failure or selfcheck.cause_of(error)
+            self.record(label, failure)
             remedy = "run a model twice" if self.reporting else "run again"
             raise ConfigError(
                 f"checking {label} crashed the GPU ({failure}): {remedy}, and it is left out"
             ) from error
-        if ops.failure and not self.reporting:
-            raise ops.failure
+        if isinstance(failure, selfcheck.Raised):
+            self.found[label] = failure
+        else:
+            self.record(label, failure)

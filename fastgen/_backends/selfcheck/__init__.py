@@ -4,22 +4,28 @@ import importlib.metadata
 
 import torch
 
+from fastgen._backends.base import is_out_of_memory
 from fastgen._backends.reference import Backend
 from fastgen._backends.selfcheck import invariance
-from fastgen._backends.selfcheck.accuracy import CHECKS, OPTIONAL
+from fastgen._backends.selfcheck.accuracy import CHECKS, ON_DEMAND, OPTIONAL
 from fastgen._backends.selfcheck.inputs import SCHEMES, Inputs, Product, Shape
 from fastgen._distributed.ranks import Ranks
 from fastgen._quantized.packed import GROUP
 
-__all__ = ["CHECKS", "OPTIONAL", "Product", "Shape"]
+__all__ = ["CHECKS", "ON_DEMAND", "OPTIONAL", "Product", "Shape"]
 
-READ_THE_CACHE = ("rope_cache", "attention", "graph")
+READ_THE_CACHE = ("rope_cache", "copy_pages", "attention", "graph")
+
+
+class Raised(str):
+    """The failure of a check that raised. A missing compiler, say, may be there the next time."""
 
 
 def label_of(label: str, name: str, shape: Shape) -> str:
     """What to call the check of op `name`, which is another check with another cache or matrix."""
     if product := shape.product:
-        return f"{label} {'gated ' * product.gated}product of {product.outputs} x {product.inputs}"
+        kind = "gated " * product.gated + "adapted " * product.addend
+        return f"{label} {kind}product of {product.outputs} x {product.inputs}"
     return f"int8 {label}" if shape.int8_cache and name in READ_THE_CACHE else label
 
 
@@ -45,15 +51,18 @@ def check(ops: Backend, name: str, shape: Shape) -> str | None:
     reference = Backend(torch.device("cpu"), torch.float32, Ranks())
     if shape.int8_cache:
         reference.cache_dtype = ops.cache_dtype = torch.int8
-    wanted = CHECKS[name](Inputs(reference, shape, brief=True), counts := ops.token_counts())
+    counts = shape.expert_token_counts(ops) if name.endswith("experts") else ops.token_counts()
+    wanted = CHECKS[name](Inputs(reference, shape, brief=True), counts)
     proof = invariance.CHECKS.get(name) if shape.deterministic else None
     try:
         found = [tensor.cpu() for tensor in CHECKS[name](Inputs(ops, shape), counts)]
         repeats = not proof or all(torch.equal(*pair) for pair in proof(Inputs(ops, shape)))
-    except torch.OutOfMemoryError:
-        raise
     except Exception as error:  # compilers and drivers raise anything
-        return cause_of(error.__cause__ or error if error is ops.failure else error)
+        if is_out_of_memory(error):
+            raise
+        return Raised(cause_of(error))
+    if ops.capture_failure:
+        return Raised(ops.capture_failure)
     tolerance = _tolerance(ops, name, shape)
     for ours, theirs in zip(found, wanted, strict=True):
         error_size = float((ours.double() - theirs).abs().max())

@@ -23,10 +23,12 @@ from fastgen._backends.selfcheck.inputs import LONG_SLOT, PERIOD, SCHEMES, Input
 from fastgen._quantized.packed import PLANES
 from fastgen.config import GenArgs
 
-Check = Callable[[Inputs, tuple[int, ...]], list[Tensor]]  # it is given `Backend.token_counts`
-PROMPTS = [Feed(0, 0, 70, 1), Feed(1, 0, 5, 1)]
+Check = Callable[[Inputs, tuple[int, ...]], list[Tensor]]  # given the tokens that reach each tile
+# On a card, short prompts and long ones have different attentions.
+PROMPTS = [Feed(0, 0, 3, 1), Feed(1, 0, 5, 1)]
+LONG_CHUNK = [Feed(0, 3, 70, 1), Feed(1, 4, 5, 1)]
 MIXED = [Feed(0, 70, 71, 1), Feed(1, 5, 12, 1), Feed(2, 0, 3, 1)]
-# xformers gathers the last two apart. FlashAttention has another path for such single tokens.
+# On its own, xformers gathers the last two apart, and has another path for such single tokens.
 AFTER_A_PREFIX = [Feed(LONG_SLOT, 520, 523, 1), Feed(1, 12, 13, 1), Feed(2, 3, 4, 1)]
 DECODING = [Feed(1, 13, 14, 1), Feed(LONG_SLOT, 523, 524, 1), Feed(0, 71, 72, 1)]
 
@@ -42,7 +44,10 @@ def _products(given: Inputs, counts: tuple[int, ...], scheme: str) -> list[Tenso
     for product in given.shape.products:
         matrix, logits = given.matrix(product, scheme), given.gives_logits(product)
         matrix = matrix if logits else given.bent(matrix)
-        outputs += [given.multiply(given.random(n, product.inputs), matrix, logits) for n in counts]
+        for tokens in counts:
+            addend = given.addend(tokens, matrix) if product.addend else None
+            x = given.random(tokens, product.inputs)
+            outputs.append(given.multiply(x, matrix, logits, addend))
     return outputs
 
 
@@ -65,7 +70,7 @@ def _experts(given: Inputs, counts: tuple[int, ...], scheme: str = "dense") -> l
     ops, experts, outputs = given.ops, given.experts(scheme), list[Tensor]()
     chosen = given.shape.mixture[1] if given.shape.mixture else 2
     slots = torch.arange(experts.count, dtype=torch.int32, device=ops.device) % 3
-    for tokens in (1, 19 * experts.count // chosen):
+    for tokens in counts:
         weights = given.random(tokens, chosen, dtype=torch.float32)
         routes, x = Routes(weights.int(), weights), given.random(tokens, given.shape.dim)
         ops.route(routes, given.random(tokens, experts.count, dtype=torch.float32), tokens > 1)
@@ -112,8 +117,17 @@ def _attention(given: Inputs, counts: tuple[int, ...]) -> list[Tensor]:
     outputs, shape = [], given.shape
     for scores, rotary_dim in zip_longest(shape.scores, shape.rotary_dims):
         given.scores, given.rotary_dim = scores or given.scores, rotary_dim
-        outputs += [given.attend(feeds) for feeds in (PROMPTS, MIXED, AFTER_A_PREFIX, DECODING)]
+        steps = PROMPTS, LONG_CHUNK, MIXED, AFTER_A_PREFIX, DECODING
+        outputs += [given.attend(feeds) for feeds in steps]
     return outputs
+
+
+def _copy_pages(given: Inputs, counts: tuple[int, ...]) -> list[Tensor]:
+    """Slot 2 gets the keys of slot 1, which then gets those of slot 0."""
+    given.attend([Feed(0, 0, 3, 1), Feed(1, 0, 3, 1)])
+    first, second, third = given.state.page_table[:3, 0].tolist()
+    given.ops.copy_pages(given.cache[None], [(second, third), (first, second)])
+    return [given.attend([Feed(1, 3, 4, 1), Feed(2, 3, 4, 1)])]
 
 
 def _sample(given: Inputs, counts: tuple[int, ...]) -> list[Tensor]:
@@ -177,16 +191,16 @@ OF_PLANES: dict[str, Check] = {
     for scheme in PLANES
     for op, check in (("", _products), ("_embed", _embed), ("_experts", _experts))
 }
+ON_DEMAND = OF_FAMILIES | OPTIONAL | OF_PLANES
 CHECKS: dict[str, Check] = {
     "embed": _embed,
     "add_norm": _add_norm,
     "linear": _linear,
     "swiglu": _swiglu,
     "rope_cache": _attention,  # each back end has its own layout, so attention reads it back
+    "copy_pages": _copy_pages,
     "attention": _attention,
     "sample": _sample,
     "graph": _graph,
-    **OF_FAMILIES,
-    **OPTIONAL,
-    **OF_PLANES,
+    **ON_DEMAND,
 }

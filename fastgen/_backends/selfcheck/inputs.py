@@ -16,6 +16,7 @@ SLOTS, LONG_SLOT, LONG_KEYS = 4, 3, 1024  # the other slots have room for 128 ke
 SCHEMES = ("dense", *GROUP, "rotated")
 PERIOD = 96  # a matrix repeats this many rows, so that the CPU need not multiply it all
 BLOCK_ELEMENTS = 1 << 24
+SMALL_MIXTURE = (3, 2, PERIOD)  # for a model that has none
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Product:
     outputs: int
     inputs: int
     gated: bool = False
+    addend: bool = False  # as an adapter gives it
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class Shape:
     context: int = 1280
     int8_cache: bool = False
     deterministic: bool = False
-    product: Product | None = None  # to check, in place of one gated and one plain
+    product: Product | None = None  # to check, in place of one of each kind
     # What is not as in Llama.
     scores: tuple[Scores, ...] = (PLAIN,)
     rotary_dims: tuple[int | None, ...] = (None,)
@@ -57,8 +59,18 @@ class Shape:
 
     @property
     def products(self) -> list[Product]:
-        pair = [Product(self.ffn, self.dim, self.gated), Product(self.dim, self.ffn)]
-        return [self.product] if self.product else pair
+        if self.product:
+            return [self.product]
+        cut_into_parts = Product(32, 1024, addend=True)
+        return [
+            Product(self.ffn, self.dim, self.gated),
+            Product(self.dim, self.ffn),
+            cut_into_parts,
+        ]
+
+    def expert_token_counts(self, ops: Backend) -> tuple[int, ...]:
+        experts, chosen, _ = self.mixture or SMALL_MIXTURE
+        return ops.expert_token_counts(experts, chosen)
 
 
 class Inputs:
@@ -135,7 +147,7 @@ class Inputs:
 
     def experts(self, scheme: str) -> Experts:
         """Three slots of them, with at most PERIOD neurons each."""
-        count, _, width = self.shape.mixture or (3, 0, PERIOD)
+        count, _, width = self.shape.mixture or SMALL_MIXTURE
         sizes = Product(min(width, PERIOD), self.shape.dim, True)
         products = sizes, Product(sizes.inputs, sizes.outputs)
         self._brief = False
@@ -160,6 +172,12 @@ class Inputs:
         return torch.cat(
             [*out[:, :whole].unflatten(1, (-1, PERIOD)).aminmax(dim=1), out[:, whole:]], 1
         )
+
+    def addend(self, tokens: int, matrix: Matrix) -> Tensor:
+        """It repeats as the matrix does."""
+        half = matrix.rows >> matrix.gated
+        periods = self.random(tokens, 1 + matrix.gated, PERIOD).repeat(1, 1, -(-half // PERIOD))
+        return periods[..., :half].flatten(1).contiguous()
 
     def gives_logits(self, product: Product) -> bool:
         return product == Product(self.shape.ids, self.shape.dim)

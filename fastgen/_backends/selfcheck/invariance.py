@@ -91,7 +91,7 @@ def _add_norm(given: Inputs) -> Pairs:
 def _experts(given: Inputs, scheme: str) -> Pairs:
     ops, experts = given.ops, given.experts(scheme)
     chosen = given.shape.mixture[1] if given.shape.mixture else 2
-    counts = (1, *(rows * experts.count // chosen for rows in (17, 65)))
+    counts = given.shape.expert_token_counts(ops)
     slots = torch.arange(experts.count, dtype=torch.int32, device=ops.device) % 3
     x = _placed(given, given.noise(counts[-1], given.shape.dim))
     logits = given.noise(counts[-1], experts.count).to(ops.device)

@@ -20,6 +20,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from fastgen._backends.layout import Feed
+from tests.backends.cuda.hazards import overwritten_operands
 from tests.backends.cuda.shapes import CARDS, STEPS, hollow_model
 from tests.backends.cuda.standins import launches
 
@@ -27,11 +28,12 @@ TOOLS = Path(triton.__file__).parent / "backends" / "nvidia" / "bin"
 
 
 class Driver:
-    def __init__(self, card):
+    def __init__(self, card, index=0):
+        self.index = index  # Triton keeps a target for each device
         self.target = GPUTarget("cuda", 10 * card.capability[0] + card.capability[1], 32)
 
     def get_current_device(self):
-        return 0
+        return self.index
 
     def get_current_stream(self, device):
         return 0
@@ -75,6 +77,7 @@ def facts(compiled):
         "wide_loads": sum(".128" in load for load in loads),
         "narrow_loads": sum(".U16" in load for load in loads),
         "atomics": len(re.findall(r"\b(?:ATOM[GS]?|REDG?)\b", code)),
+        "hazards": overwritten_operands(code) if "HGMMA" in code else [],
         "threads": 32 * compiled.metadata.num_warps,
         "loop_sizes": [len(loop) for loop in product_loops(code)],
         "in_flight": [loads_left_in_flight(loop) for loop in product_loops(code)],

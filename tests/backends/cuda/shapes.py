@@ -22,7 +22,10 @@ CARDS = {
     "sm_75": Card("T4", (7, 5), 40, 64 << 10),
     "sm_80": Card("A100", (8, 0), 108, 163 << 10),
     "sm_86": Card("RTX 3090", (8, 6), 82, 99 << 10),
+    "sm_89": Card("RTX 4090", (8, 9), 128, 99 << 10),
     "sm_90": Card("H100", (9, 0), 132, 227 << 10),
+    "sm_100": Card("B200", (10, 0), 148, 227 << 10),
+    "sm_120": Card("RTX 5090", (12, 0), 170, 99 << 10),
 }
 STEPS = {
     "decode 1": [Feed(0, 99, 100, 1)],
@@ -69,6 +72,14 @@ class Hollow(Loader):
         return
 
 
+def hollow_backend(device, card, dtype, ranks=1, attention="triton"):
+    ops = CudaBackend(torch.device("meta"), dtype, NoCollectives(0, ranks), attention)
+    ops.device, ops.card = device, CARDS[card]
+    ops._workspace = type(ops._workspace)(device)
+    ops._levels = ops.zeros((32,), torch.float32)
+    return ops
+
+
 def hollow_model(
     name, device, card="sm_90", ranks=1, dtype=torch.bfloat16, layers=1, attention="triton",
     features=(), **sizes,
@@ -84,11 +95,8 @@ def hollow_model(
     # After the last layer's attention a prompt has one row, which would leave tall tiles out.
     layers = max(layers, len(kinds), 1 + args._spec.has_experts)
     args = replace(args, n_layers=layers, _spec=replace(args._spec, layers=kinds), **sizes)
-    ops = CudaBackend(torch.device("meta"), dtype, NoCollectives(0, ranks), attention)
-    ops.device, ops.card = device, CARDS[card]
+    ops = hollow_backend(device, card, dtype, ranks, attention)
     ops.deterministic = "deterministic" in features
-    ops._workspace = type(ops._workspace)(device)
-    ops._levels = ops.zeros((32,), torch.float32)
     ops.cache_dtype = torch.int8 if "kv8" in features else dtype
     loader = Hollow(args, ops, next((f for f in features if f in GROUP), None), "order" in features)
     shard = loader.shard

@@ -6,6 +6,7 @@ Work is an op or a kernel launch, bound to the storage and the scalars that it w
 from collections import deque
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from types import SimpleNamespace
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -88,7 +89,11 @@ class StandInDevice:
         self.pinned, self.compiled, self.work_left_at_a_wait = {}, set(), False
         self._staging, self.side, self.submitted = ops.staging, None, 0
         self.in_scope, self.owners = False, 0
+        self.voided, self.allocating_to, self.generator = False, None, _Generator()
+        self.eager_launches = []
         self.take_over(ops)
+        # The interpreter takes long over each program, even one that finds no prompt.
+        monkeypatch.setattr("fastgen._engine.padding.MOST_PROMPTS", 5)
         for name, value in {
             "CUDAGraph": partial(_Graph, self),
             "graph": self.graph,
@@ -96,8 +101,26 @@ class StandInDevice:
             "current_stream": _Stream,
             "stream": lambda stream: stream.current(),
             "graph_pool_handle": object,
+            "current_device": lambda: 0,
+            "is_current_stream_capturing": lambda: self.capturing is not None,
+            "default_generators": (self.generator,),
         }.items():
             monkeypatch.setattr(torch.cuda, name, value)
+        for name, value in {
+            "_cuda_synchronize": self.synchronize,
+            "_cuda_endAllocateToPool": self.end_allocating_to,
+        }.items():
+            monkeypatch.setattr(torch._C, name, value, raising=False)
+
+    def synchronize(self):
+        """As in CUDA, it fails during any thread's capture, and makes that fail too."""
+        if self.capturing is not None:
+            self.voided = True
+            raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
+
+    def end_allocating_to(self, index, pool):
+        assert pool is self.allocating_to
+        self.allocating_to = None
 
     def take_over(self, ops):
         ops.can_capture, ops.scope, ops.staging = True, self.scope, self.staging
@@ -123,24 +146,20 @@ class StandInDevice:
 
     @contextmanager
     def graph(self, graph, pool, stream, capture_error_mode):
-        assert capture_error_mode == "thread_local"
-        live = [other for other in self.graphs if not other.destroyed]
-        pools = {pool, *(other.pool for other in live)}
-        assert len(pools) <= self.owners, "a back end's graphs must share one pool"
-        assert live or all(other.pool is not pool for other in self.graphs), "this pool is gone"
         self.drain(self.done + len(self.pending))  # torch synchronises first
-        graph.pool, self.capturing = pool, graph.work
-        self.graphs.append(graph)
+        graph.capture_begin(pool, capture_error_mode)
         try:
             yield
         finally:
-            self.capturing = None
+            graph.capture_end()
 
     def queue(self, name, func, args, kwargs):
         args, kwargs = tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs))
         self.submit([(name, partial(func, *args, **kwargs))])
 
     def submit(self, work):
+        if self.capturing is None:
+            assert self.allocating_to is None, "a failed capture still has the allocator"
         if self.side is not None:
             self.side.submit(work)
             return
@@ -161,8 +180,23 @@ class StandInDevice:
     def _launch(self, kernel, run, args, kwargs):
         if self.capturing is None:
             self.compiled.add(kernel)
+            self.eager_launches.append(kernel.__name__)
         assert kernel in self.compiled, f"{kernel.__name__} would be compiled during a capture"
         self.queue(kernel.__name__, run, args, kwargs)
+
+
+class _Generator:
+    def __init__(self):
+        self.state = self.clone_state()
+
+    def clone_state(self):
+        return SimpleNamespace(capturing=False)
+
+    def graphsafe_get_state(self):
+        return self.state
+
+    def graphsafe_set_state(self, state):
+        self.state = state
 
 
 class _Stream:
@@ -204,6 +238,29 @@ class SideStream:
 class _Graph:
     def __init__(self, device):
         self.device, self.work, self.pool, self.destroyed = device, [], None, False
+
+    def capture_begin(self, pool, capture_error_mode):
+        device = self.device
+        assert capture_error_mode == "thread_local"
+        assert device.capturing is None and device.allocating_to is None
+        live = [other for other in device.graphs if not other.destroyed]
+        pools = {pool, *(other.pool for other in live)}
+        assert len(pools) <= device.owners, "a back end's graphs must share one pool"
+        assert live or all(other.pool is not pool for other in device.graphs), "this pool is gone"
+        self.pool, self.random_state = pool, device.generator.state
+        self.random_state.capturing, device.capturing, device.allocating_to = True, self.work, pool
+        device.graphs.append(self)
+
+    def capture_end(self):
+        """As in torch 2.11, a failure leaves the allocator and the random state in the capture."""
+        device = self.device
+        device.capturing = None
+        if device.voided:
+            device.voided = False
+            device.graphs.remove(self)
+            device.owners += 1  # its pool is of no more use
+            raise RuntimeError("CUDA error: failed due to a previous error during capture")
+        self.random_state.capturing, device.allocating_to = False, None
 
     def replay(self):
         assert self.work, "this graph is empty, or was reset"

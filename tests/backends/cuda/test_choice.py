@@ -46,6 +46,7 @@ def test_wrong_and_crashing_kernels_are_replaced_with_a_warning(
         "rowwise.embed",
         "rowwise.add_norm",
         "rowwise.rope_cache",
+        "page_copies.copy_pages",
         "sampling.sample",
         "attention.PagedAttention.prompts",
     ):
@@ -95,14 +96,14 @@ def test_only_the_kernels_in_use_are_checked(folder, adapters, checked):
         assert optional() == ["low_rank"]
     checked.clear()
     build(folder, quantize="nf4", lora=adapters).close()
-    assert checked == ["nf4"] * 4  # each of a layer's products
+    assert checked == ["nf4"] * 8  # each of a layer's products, plain and adapted
     build(folder, quantize="int4").close()
     assert optional() == ["int4", "nf4"] and {"q5_zp", "q6", "q6_embed"} <= set(checked)
     build(folder, quantize="int8").close()
     assert optional() == ["int4", "nf4", "rotated", "rotated_embed"]
     checked.clear()
     build(folder, kv_dtype="int8").close()
-    assert checked[:2] == ["rope_cache", "attention"] and optional() == []
+    assert checked[:3] == ["rope_cache", "copy_pages", "attention"] and optional() == []
 
 
 def test_xformers_never_gets_an_int8_cache(folder, checked, caplog):
@@ -238,12 +239,13 @@ def test_a_card_without_bfloat16_gets_float16(monkeypatch):
         selection.pick_dtype(Options(dtype="bfloat16"), card, torch.float16)
 
 
-def test_running_out_of_memory_names_the_flags(monkeypatch):
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError, RuntimeError("CUDA: out of memory")])
+def test_running_out_of_memory_names_the_flags(monkeypatch, error):
     for name in ("device", "stream", "default_stream"):
         monkeypatch.setattr(torch.cuda, name, lambda *_: contextlib.nullcontext())
     ops = Backend(torch.device("cuda", 0), torch.float16, Ranks())
     with pytest.raises(ConfigError, match="--kv-cache-tokens or --max-batch"), ops.scope():
-        raise torch.OutOfMemoryError
+        raise error
 
 
 def test_the_cache_gets_what_the_largest_step_leaves(monkeypatch):
@@ -300,5 +302,5 @@ def test_doctor_reports_versions_checks_and_the_path(capsys, monkeypatch):
     )
     report = capsys.readouterr().out
     assert "FAILED: off" in report and "check triton attention:" in report
-    for name in (*selfcheck.OPTIONAL, "int8 rope_cache", "int8 triton attention"):
+    for name in (*selfcheck.ON_DEMAND, "int8 rope_cache", "int8 triton attention"):
         assert f"check {name}:" in report

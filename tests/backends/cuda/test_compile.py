@@ -5,16 +5,20 @@ import os
 import shutil
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 
 import pytest
 import transformers
+from packaging.version import Version
 
 from fastgen._backends import xformers_attention
+from fastgen._quantized.packed import SCHEMES
 from tests.backends.cuda.shapes import CARDS
 from tests.conftest import ROOT
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
+RELEASES = ["oldest", "installed", "newest"]
 MODELS = ["llama-2-7b:1:float16", "codellama-34b:4", "llama-3-8b"]
 ATTENTION = {"_decode", "_prompt"}
 KERNELS = ATTENTION | {
@@ -28,21 +32,64 @@ KERNELS = ATTENTION | {
 }
 
 
-def compiled(release, card, models, names=KERNELS):
-    """`make test-all` installs the oldest and the newest Triton beside the packages in use."""
+def report_of(release, script, *arguments):
+    """`make test-all` installs the oldest and the newest Triton beside the one in use."""
+    environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
     folder = Path(sys.prefix, f"triton-{release}")
-    if not folder.is_dir():
-        pytest.skip(f"no {folder.name}: `make test-all` installs it")
-    environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"} | {
-        "PYTHONPATH": str(folder)
-    }
-    command = [sys.executable, "-m", "tests.backends.cuda.compile_kernels", card, *models]
+    if release != "installed":
+        if not folder.is_dir():
+            pytest.skip(f"no {folder.name}: `make test-all` installs it")
+        environment["PYTHONPATH"] = str(folder)
+    command = [sys.executable, "-m", f"tests.backends.cuda.{script}", *arguments]
     report = json.loads(subprocess.check_output(command, cwd=ROOT, env=environment))
-    assert (folder / f"triton-{report['triton']}.dist-info").is_dir()
-    assert not names or {kernel["kernel"] for kernel in report["kernels"]} == names
-    for kernel in report["kernels"]:
+    assert release == "installed" or (folder / f"triton-{report['triton']}.dist-info").is_dir()
+    return report
+
+
+def compiled(release, card, models, names=KERNELS):
+    kernels = report_of(release, "compile_kernels", card, *models)["kernels"]
+    assert not names or {kernel["kernel"] for kernel in kernels} == names
+    for kernel in kernels:
         assert kernel["shared"] <= CARDS[card].shared_memory, kernel
-    return report["kernels"]
+        assert kernel["hazards"] == [], kernel
+    return kernels
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_every_product_fits_every_card_and_leaves_no_operand_in_use(release):
+    """All tiles take a quarter of an hour, and run with FASTGEN_EVERY_TILE=1."""
+    sample = [] if os.environ.get("FASTGEN_EVERY_TILE") else [str(RELEASES.index(release))]
+    report = report_of(release, "compile_tiles", *sample)
+    kernels = report["kernels"]
+    assert {(k["card"], k["SCHEME"]) for k in kernels} == set(product(CARDS, ["dense", *SCHEMES]))
+    assert [k for k in kernels if k["shared"] > CARDS[k["card"]].shared_memory] == []
+    if Version(report["triton"]) < Version("3.9"):
+        assert [k for k in kernels if k["SCHEME"] != "dense" and any(k["unfinished"])] == []
+
+
+@pytest.mark.parametrize(
+    ("release", "scheme"), [("oldest", "int8"), ("installed", "int4"), ("newest", "q4_zp")]
+)
+def test_no_register_of_packed_experts_is_written_while_in_use(data, release, scheme):
+    model = f"{data}/families/qwen3-30b-a3b.json+{scheme}"
+    names = {"_multiply_pairs"}
+    kernels = compiled(release, "sm_90", [model, "--two-steps", "--only=_multiply_pairs"], names)
+    assert {kernel["TOKENS"] for kernel in kernels} == {16, 128}
+
+
+@pytest.mark.parametrize(
+    ("release", "card", "head_dim", "tile", "tensor_cores"),
+    [
+        ("installed", "sm_90", 256, (128, 32), ["HGMMA"]),
+        ("oldest", "sm_86", 256, (64, 16), ["HMMA"]),
+        ("oldest", "sm_75", 128, (16, 16), []),
+    ],
+)
+def test_prompts_of_wide_heads_and_on_a_t4(release, card, head_dim, tile, tensor_cores):
+    model = f"llama-3-8b:1:float16:{head_dim}"
+    (kernel,) = compiled(release, card, [model, "--two-steps", "--only=_prompt"], {"_prompt"})
+    assert (kernel["ROWS"], kernel["KEYS"]) == tile
+    assert kernel["spills"] == 0 and kernel["tensor_cores"] == tensor_cores, kernel
 
 
 @pytest.mark.parametrize("release", ["oldest", "newest"])

@@ -31,10 +31,10 @@ def test_replay_equals_eager_and_graphs_last_across_calls(stand_in, expected, de
     gen, _, device = stand_in(deferred)
     assert_same(gen.generate(PROMPTS, ARGS), expected)
     assert [phase.name for phase in gen.stats.phases] == ["prefill", "warmup", "graph", "total"]
-    assert device.replays == 6 and len(device.graphs) == 3  # of 4, 2 and 1
+    assert device.replays == 7 and len(device.graphs) == 4  # for prompts, and of 4, 2 and 1
     assert device.work_left_at_a_wait == deferred  # the next step was queued before the wait
     assert_same(gen.generate(PROMPTS[:1], ARGS[0]), expected[:1])
-    assert len(device.graphs) == 3 and "warmup" not in [phase.name for phase in gen.stats.phases]
+    assert len(device.graphs) == 4 and "warmup" not in [phase.name for phase in gen.stats.phases]
     gen.close()
     assert not any(graph.work for graph in device.graphs)
 
@@ -48,11 +48,12 @@ def test_new_weights_keep_the_graphs_and_sleep_frees_them(
     gen.generate(PROMPTS[:1], ARGS[0])
     gen.load_weights(load_file(folder / "model.safetensors"))
     assert_same(gen.generate(PROMPTS[:1], ARGS[0]), expected[:1])
-    (graph,), shape = device.graphs, runner.cache.shape
+    graphs, shape = list(device.graphs), runner.cache.shape
     gen.sleep()
-    assert not graph.work and not runner.cache.numel()
+    assert len(graphs) == 2 and not any(graph.work for graph in graphs)
+    assert not runner.cache.numel()
     assert_same(gen.generate(PROMPTS[:1], ARGS[0]), expected[:1])
-    assert len(device.graphs) == 2 and runner.cache.shape == shape
+    assert len(device.graphs) == 4 and runner.cache.shape == shape
 
 
 def test_masks_are_made_while_the_forward_pass_waits_in_the_stream(stand_in, folder, monkeypatch):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from fastgen import ConfigError, GenArgs
+from fastgen import GenArgs
 from fastgen._backends import selfcheck
 from fastgen._backends.cuda import matmul, sampling
 from fastgen._backends.cuda.ops import CudaBackend
@@ -45,8 +45,9 @@ def test_the_checks_have_the_models_own_sizes(folder, checked):
 
 def test_a_whole_step_is_captured_while_loading(folder, expected, stand_in_from_the_start):
     with build(folder) as gen:
-        (graph,) = stand_in_from_the_start[0].graphs
-        assert {"_embed", "aten.mm.out", "_decode", "_sample"} <= {name for name, _ in graph.work}
+        decoding, layers = ({name for name, _ in g.work} for g in stand_in_from_the_start[0].graphs)
+        assert {"_embed", "aten.mm.out", "_decode", "_sample"} <= decoding
+        assert {"_embed", "aten.mm.out", "_decode", "_prompt"} <= layers
         assert_same(gen.generate(PROMPTS[:1], ARGS[0]), expected[:1])
         assert phases(gen) == {"prefill", "graph", "total"}
 
@@ -56,41 +57,37 @@ def failing_in_a_capture(monkeypatch, devices, module, name, when=lambda out: Tr
 
     def planted(out, *args):
         if devices[-1].capturing is not None and when(out):
-            raise RuntimeError("CUDA error: operation not permitted when capturing\nand more")
+            devices[-1].synchronize()
         return op(out, *args)
 
     monkeypatch.setattr(module, name, planted)
 
 
 @pytest.mark.parametrize(("module", "name"), [(sampling, "sample"), (matmul, "multiply")])
-def test_a_failed_capture_is_one_line_and_the_next_run_is_eager(
+def test_a_capture_that_keeps_failing_is_one_line_and_eager_steps_for_that_run(
     folder, monkeypatch, capsys, stand_in_from_the_start, module, name
 ):
-    failing_in_a_capture(monkeypatch, stand_in_from_the_start, module, name)
     flags = "--backend=cuda --device=cpu --quantize=int8 --max-batch=1 --max-tokens=2 --prompt=a"
     command = ["generate", str(folder), "--no-instruction-tags", "--ignore-eos", *flags.split()]
-    assert main(command) == 2
-    assert capsys.readouterr().err.splitlines()[-1] == (
-        "fastgen: a CUDA graph could not be captured (RuntimeError: CUDA error: operation not "
-        "permitted when capturing): run again, and steps will run eagerly, as with NO_CUDA_GRAPHS=1"
-    )
-    assert main(command) == 0
+    with monkeypatch.context() as patch:
+        failing_in_a_capture(patch, stand_in_from_the_start, module, name)
+        assert main(command) == 0
     printed = capsys.readouterr()
-    assert "so steps run eagerly" in printed.err and "[eager]" in printed.out
-    assert not stand_in_from_the_start[-1].graphs
+    line = (
+        "a CUDA graph could not be captured (RuntimeError: CUDA error: operation not permitted "
+        "when stream is capturing), so this run's steps are eager"
+    )
+    assert printed.err.count(line) == 1 and "[eager]" in printed.out
+    assert main(command) == 0
+    assert "[graph]" in capsys.readouterr().out
 
 
-def test_no_step_follows_a_later_failure(folder, expected, monkeypatch, stand_in_from_the_start):
+def test_a_later_failure_loses_no_answer(folder, expected, monkeypatch, stand_in_from_the_start):
     devices = stand_in_from_the_start
     failing_in_a_capture(monkeypatch, devices, sampling, "sample", lambda out: len(out) > 1)
     with build(folder) as gen:
-        for _ in ("fails", "refuses"):
-            with pytest.raises(ConfigError, match="could not be captured .*: run again"):
-                gen.generate(PROMPTS[:2], ARGS[0])
-        assert len(devices[0].graphs) == 2
-    with build(folder) as gen:
-        assert_same(gen.generate(PROMPTS[:1], ARGS[0]), expected[:1])
-        assert "eager" in phases(gen)
+        assert_same(gen.generate(PROMPTS[:2], ARGS[:2]), expected[:2])
+        assert "eager" in phases(gen) and "graph" not in phases(gen)
 
 
 def test_a_full_card_is_not_held_against_graphs(folder, monkeypatch, stand_in_from_the_start):
@@ -130,20 +127,22 @@ def test_no_graphs_means_no_capture_at_all(folder, monkeypatch, stand_in_from_th
 
 
 def test_a_server_has_every_graph_and_kernel_before_it_listens(
-    folder, expected, stand_in_from_the_start
+    folder, expected, stand_in_from_the_start, monkeypatch
 ):
+    monkeypatch.setattr("fastgen._backends.cuda.ops.PROMPT_BUCKETS", (16, 32))
     with build(folder, max_batch=3, max_seq_len=20, speculate=1) as gen:
         (device,), runner = stand_in_from_the_start, gen._core.engine.runner
         gen._core.engine.scheduler.drafter.cheap_rows = 4
         Session(gen._core).warm_up()
         # The last has a draft among its rows.
         assert sorted(runner._graphs) == [(rows, True) for rows in (1, 2, 3, 4)]
+        assert sorted(runner._layer_graphs) == [16, 32]
         compiled = set(device.compiled)
         with torch._C.DisableTorchFunction():
             assert not runner.state.table[:-1].any() and not runner.cache[:, :, 1:].any()
         assert_same(gen.generate(PROMPTS, ARGS), expected)
         gen.generate([[5, 6] * 4], GenArgs(3))
-        assert len(device.graphs) == 4 and device.compiled == compiled
+        assert len(device.graphs) == 6 and device.compiled == compiled
 
 
 def test_a_draft_model_has_checks_and_graphs_of_its_own(

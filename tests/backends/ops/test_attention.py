@@ -102,18 +102,56 @@ def test_an_int16_cache_beats_float16_on_keys_with_outliers(backend, kind):
     assert error(torch.int16) <= error(torch.float16)
 
 
-@pytest.mark.parametrize("cache", [None, torch.float32, torch.int8], ids=str)
-@pytest.mark.parametrize("kind", NATIVE)
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, in Triton's interpreter
+@pytest.mark.parametrize(
+    ("kind", "cache"),
+    [
+        *(
+            pytest.param(kind, cache, marks=marks)
+            for kind, marks in [*((k, ()) for k in NATIVE[:-1]), ("qemu-neon", pytest.mark.slow)]
+            for cache in (None, torch.float32, torch.int8)
+        ),
+        *((kind, cache) for kind in ("reference", "cuda-triton") for cache in (None, torch.int8)),
+        slow("cuda-triton-deterministic", None),
+        ("masked-xformers", None),
+    ],
+    ids=str,
+)
 def test_a_nan_shows_and_spares_earlier_tokens_and_other_sequences(backend, kind, cache):
-    ops, feeds = backend(kind, torch.float16), [Feed(0, 0, 20, 1), Feed(1, 0, 9, 1)]
-    ops.cache_dtype = cache or ops.cache_dtype
+    ops = reference() if kind == "reference" else backend(kind, torch.float16)
+    ops.cache_dtype, feeds = cache or ops.cache_dtype, [Feed(0, 0, 20, 1), Feed(1, 0, 9, 1)]
     wanted = Layer(ops, 2, 1, 24, [20, 9]).step(feeds)
     for head in (0, 2, 3):  # a query, the key and the value
         layer = Layer(ops, 2, 1, 24, [20, 9])
         layer.inputs[0][5, head, 19] = torch.nan
         found = layer.step(feeds)
         assert found[5].isnan().any()
+        assert found[6:20].isnan().flatten(1).any(1).tolist() == [head > 0] * 14
         assert torch.equal(found[:5], wanted[:5]) and torch.equal(found[20:], wanted[20:])
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("kind", ["cuda-hybrid", "cuda-triton", "masked-xformers"])
+def test_a_value_that_overflows_spares_the_page_before_it(backend, kind):
+    ops, feeds = backend(kind, torch.float16), [Feed(0, 0, 66, 1)]
+    layer = Layer(ops, 2, 1, 16, [66])
+    layer.inputs[0][64, 3, 7] = torch.inf
+    found = layer.step(feeds)
+    assert found[:64].isfinite().all() and found[64:].isnan().all()
+
+
+@pytest.mark.parametrize("cache", [None, torch.int8], ids=str)
+@pytest.mark.parametrize("kind", [KINDS[0], "cuda-triton"])
+def test_pages_are_copied_in_order(backend, kind, cache):
+    ops = backend(kind, torch.float16)
+    dtype = ops.cache_dtype = cache or ops.cache_dtype
+    numbers = torch.Generator().manual_seed(0)
+    layers = torch.randint(100, (2, *ops.cache_shape(6, 1, 40)), generator=numbers)
+    layers = layers.to(ops.device, dtype)
+    before = [pages_of(ops, layer).clone() for layer in layers]
+    ops.copy_pages(layers, [(1, 2), (3, 1), (3, 3), (2, 4)])
+    for layer, old in zip(layers, before, strict=True):
+        assert torch.equal(pages_of(ops, layer), old[[0, 3, 1, 3, 1, 5]])
 
 
 @pytest.mark.parametrize("kind", ATTENTIONS)
@@ -126,13 +164,24 @@ def test_a_short_chunk_after_a_long_prefix(backend, kind):
     assert_close(run(backend(kind, torch.float16)), run(reference()), torch.float16)
 
 
+@pytest.mark.parametrize("kind", ["cuda-triton-split", "cuda-hybrid"])
+def test_a_decoder_a_short_prompt_and_a_long_one_after_prefixes(backend, kind):
+    def run(ops):
+        layer = Layer(ops, 2, 1, 16, [9, 600, 600])
+        for slot, length in enumerate([8, 597, 530]):
+            layer.fill(slot, length)
+        return layer.step([Feed(0, 8, 9, 1), Feed(1, 597, 600, 1), Feed(2, 530, 600, 1)])
+
+    assert_close(run(backend(kind, torch.float16)), run(reference()), torch.float16)
+
+
 @pytest.mark.parametrize("kind", ["cuda-hybrid", "masked-xformers"])
 def test_a_gathered_group_of_single_tokens(backend, kind):
     def run(ops):
         layer, ops.step_tokens = Layer(ops, 4, 2, 16, [600, 70, 9]), 500
-        for slot, length in enumerate([590, 69, 8]):
+        for slot, length in enumerate([530, 69, 8]):
             layer.fill(slot, length)
-        return layer.step([Feed(0, 590, 600, 1), Feed(1, 69, 70, 1), Feed(2, 8, 9, 1)])
+        return layer.step([Feed(0, 530, 600, 1), Feed(1, 69, 70, 1), Feed(2, 8, 9, 1)])
 
     assert_close(run(backend(kind, torch.float16)), run(reference()), torch.float16)
 

@@ -1,0 +1,132 @@
+"""The tiles that products and attention take on a card, and the smaller ones that stand in."""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+import torch
+import triton
+from triton.runtime.errors import OutOfResources
+
+from fastgen._backends.cuda.card import Card
+from fastgen._quantized.packed import BITS
+
+T = TypeVar("T", bound=Hashable)
+BYTES = {"dense": 2} | {scheme: bits / 8 for scheme, bits in BITS.items()}  # of a weight
+SHORTEST = 16  # the fewest tokens that the tensor cores take
+TALLEST_OF_EXPERTS = 128
+MOST_STAGES = 5
+
+_too_large: set[tuple[Hashable, Hashable]] = set()  # kernels and tiles that a card has refused
+
+
+@dataclass(frozen=True)
+class Tiles:
+    tokens: int
+    rows: int
+    step: int  # inputs
+    warps: int
+    stages: int  # how many steps' operands are in shared memory at once
+
+    def and_smaller(self) -> Iterator["Tiles"]:
+        """These, and then ones that need ever less shared memory. All sum in the same order."""
+        yield self
+        tiles = replace(self, stages=min(self.stages, 2))
+        yield tiles
+        while tiles.tokens > SHORTEST:
+            tiles = replace(tiles, tokens=tiles.tokens // 2, rows=min(tiles.rows, 64), warps=4)
+            yield tiles
+        yield replace(tiles, stages=1)
+
+
+def tiles_for(
+    card: Card, dtype: torch.dtype, scheme: str, tokens: int, two_sums: bool, addend: bool
+) -> Tiles:
+    """The step and the tensor cores' instruction are the same for any number of tokens."""
+    if not card.has_tensor_cores(dtype):
+        return Tiles(SHORTEST, 32, 128 if scheme == "int4" else 64, 4, 1)
+    dense = scheme == "dense"
+    # A tall tile shares each weight among more tokens, as far as registers hold its sums.
+    if card.is_hopper:
+        tallest = 256 if dense and not two_sums else 128
+    else:
+        tallest = 128 if dense and not two_sums else 64
+    height = min(max(triton.next_power_of_2(tokens), SHORTEST), tallest)
+    step = 64 if dense else 128
+    rows, warps = (64, 4) if height < 128 else (128, 8)
+    # Loading an addend would spill the sums of the largest tile.
+    if card.is_hopper and scheme == "int4" and not two_sums and not (addend and height == 128):
+        rows *= 2  # twice the weights for each thread halve the loop's own share
+
+    stage_bytes = 2 * height * step + rows * step * BYTES[scheme]
+    # Small programs share a processor, and hide each other's waits.
+    fair_share = card.shared_memory if warps == 8 else card.shared_memory // 2
+    # Only int4 is laid out for the tensor cores. The compiler may pass other codes to the threads
+    # that need them through shared memory, and as float32.
+    exchange_bytes = 0 if dense or scheme == "int4" else 4 * rows * step
+    room = min(fair_share, card.shared_memory - exchange_bytes)
+    stages = min(max(int(room // stage_bytes), 2), MOST_STAGES)
+    return Tiles(height, rows, step, warps, stages)
+
+
+@dataclass(frozen=True)
+class AttentionTiles:
+    rows: int
+    keys: int
+    warps: int
+    stages: int
+
+    def and_smaller(self, same_shape: bool) -> Iterator["AttentionTiles"]:
+        """These, and then ones that need less shared memory. The shape sets the order of sums."""
+        yield self
+        yield replace(self, stages=1)
+        if not same_shape:
+            yield AttentionTiles(16, 16, 4, 1)
+
+
+def attention_tiles(
+    card: Card, dtype: torch.dtype, dim: int, int8: bool, decoding: bool, deterministic: bool
+) -> AttentionTiles:
+    """The largest tiles that fit shared memory and registers, for heads padded to `dim`."""
+    if not card.has_tensor_cores(dtype) or dim > 256:
+        few_keys = card.capability < (8, 0) or dim * dtype.itemsize > 512
+        return AttentionTiles(16, 16 if few_keys else 32, 4, 1)
+    roomy = card.shared_memory >= 160 << 10
+    # Looking up the page takes stages of its own, so it takes five to buffer the keys twice.
+    stages = 5 if roomy else 3
+    if dim == 256:
+        if decoding or deterministic:
+            return AttentionTiles(16, 32, 4, stages if roomy else 1)
+        if card.is_hopper:
+            return AttentionTiles(128, 32, 8, stages)
+        return AttentionTiles(64, 16, 8, stages)
+    # Before Hopper, tensor cores take their operands from registers, where 64 keys would spill.
+    keys = 64 if roomy and card.capability >= (9, 0) else 32
+    if deterministic:  # a tile's shape sets the order of a row's sums, so there is only one
+        if keys == 64:
+            return AttentionTiles(64, 32 if int8 else 64, 4, stages)
+        return AttentionTiles(32, 32, 4, stages)
+    if decoding:  # a few programs should fit on a processor, to hide each other's waits
+        return AttentionTiles(16, 64, 4, 5 if roomy else 2)
+    return AttentionTiles(128, keys, 8, stages) if roomy else AttentionTiles(64, keys, 4, stages)
+
+
+def launch_first_fitting(
+    kernel: Hashable, choices: Iterable[T], launch: Callable[[T], None]
+) -> None:
+    """Launches with the first tiles that the card takes.
+
+    What a tile needs depends on the compiler's release, so only Triton can tell for certain.
+    `kernel` stands for all else that decides it, so that a refused tile is not tried again.
+    """
+    *larger, smallest = choices
+    for tiles in larger:
+        if (kernel, tiles) in _too_large:
+            continue
+        try:
+            launch(tiles)
+        except OutOfResources:
+            _too_large.add((kernel, tiles))
+        else:
+            return
+    launch(smallest)

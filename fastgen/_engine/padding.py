@@ -1,0 +1,77 @@
+"""Pads a step to the shape of a graph. Padding belongs to a slot and a page of its own."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from fastgen._backends.layout import Feed, leading_feeds
+from fastgen._backends.reference import Backend
+
+# A graph launches programs for this many prompts, whether a step has them or not.
+MOST_PROMPTS = 16
+# A graph's launches cannot share out a prompt's keys, which pays after a longer prefix.
+LONGEST_PROMPT = 2048
+
+
+class Replay(Enum):
+    NOTHING = auto()
+    DECODING = auto()  # from token ids to sampled tokens, or with masks to logits
+    LAYERS = auto()  # of a small step with prompts. The head follows, for the rows that need it
+
+
+@dataclass(frozen=True)
+class Padded:
+    feeds: list[Feed]
+    replay: Replay = Replay.NOTHING
+    size: int = 0  # the graph's tokens
+    decoder_places: int | None = None  # as in `Batch`
+
+
+@dataclass(frozen=True)
+class Padding:
+    ops: Backend
+    slot: int  # which is also the largest batch
+    max_rows: int  # of logits
+    context: int
+    prompt_buckets: tuple[int, ...]
+
+    @property
+    def decoder(self) -> Feed:
+        return Feed(self.slot, 0, 1, 1)
+
+    def decoding_size(self, rows: int) -> int:
+        """Drafts may outnumber the batch."""
+        return min(self.ops.bucket(rows), self.slot if rows <= self.slot else self.max_rows)
+
+    def pad(self, feeds: list[Feed]) -> Padded:
+        """For the graph that can run this step, if there is one."""
+        if only_decodes(feeds):
+            size = self.decoding_size(len(feeds))
+            return Padded(feeds + [self.decoder] * (size - len(feeds)), Replay.DECODING, size)
+        return self._pad_prompts(feeds) or Padded(feeds)
+
+    def _pad_prompts(self, feeds: list[Feed]) -> Padded | None:
+        """Decoders and prompts each get a fixed number of places, and empty feeds fill the rest.
+
+        So the number of tokens alone decides every launch. One more prompt makes up that number.
+        """
+        tokens = sum(feed.tokens for feed in feeds)
+        size = next((bucket for bucket in self.prompt_buckets if bucket >= tokens), None)
+        if size is None:
+            return None
+        count = leading_feeds(feeds, most_tokens=1)
+        decoders = feeds[:count]
+        prompts = [*feeds[count:], Feed(self.slot, 0, size - tokens, 0)]
+        places = min(size, self.slot)
+        longest = max(feed.stop for feed in prompts)
+        if count > places or len(prompts) > MOST_PROMPTS:
+            return None
+        if longest > min(LONGEST_PROMPT, self.context):
+            return None
+        empty = Feed(self.slot, 0, 0, 0)
+        decoders += [empty] * (places - len(decoders))
+        prompts += [empty] * (MOST_PROMPTS - len(prompts))
+        return Padded(decoders + prompts, Replay.LAYERS, size, places)
+
+
+def only_decodes(feeds: list[Feed]) -> bool:
+    return all(feed.stop - feed.start == 1 == feed.outputs for feed in feeds)

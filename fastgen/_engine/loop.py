@@ -230,8 +230,8 @@ class Engine:
             self._launch(start, plan, use_graphs)
         if not plan.work or len(self._in_flight) == self._ops.steps_in_flight:
             self._retire(self._in_flight.popleft())
-        if plan.drafts or plan.unmasked_rows:  # the next plan depends on what is accepted
-            self._retire_all()
+        if plan.drafts or plan.unmasked_rows or plan.trial_rows:
+            self._retire_all()  # the next plan depends on what is accepted
 
     def _launch(self, start: Mark, plan: Plan, use_graphs: bool) -> None:
         self._mask_time.grant(plan)
@@ -261,7 +261,8 @@ class Engine:
             for i in range(row, row + outputs):
                 if not request.takes_results:
                     break
-                if i in unmasked:
+                keeps = step.plan.trial_rows.get(i)
+                if i in unmasked or (keeps and not keeps(tokens[i])):
                     late.append(request)
                     break
                 if request.candidates:

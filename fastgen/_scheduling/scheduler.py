@@ -8,7 +8,7 @@ confirmed, so a wrong one is never published. A plan with drafts retires before 
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import starmap
 
@@ -35,6 +35,8 @@ class Plan:
     unwritten: set[bytes] = field(default_factory=set)  # tails that cannot be copied yet
     mask_seconds: dict[object, float] = field(default_factory=dict)  # left to each caller
     unmasked_rows: set[int] = field(default_factory=set)  # they lack their masks, and do not count
+    # Rows whose token counts only if this function keeps it. Else it is drawn again.
+    trial_rows: dict[int, Callable[[int], bool]] = field(default_factory=dict)
 
 
 class Scheduler:

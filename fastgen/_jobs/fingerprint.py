@@ -22,6 +22,7 @@ _CONFIGS = (
     "config.json", "params.json", "generation_config.json", "quantize_config.json",
     "quant_config.json",
 )  # fmt: skip
+_AS_DEFAULT = (("offload", "layers"), ("kv_dtype", "auto"), ("mlp_density", 1))
 Digester = Callable[[Path], str]
 
 
@@ -64,7 +65,7 @@ def of_settings(job: Job) -> dict[str, Any]:
         if each.changes_results
         and (value := getattr(given, name)) != each.default
         and name != "n"  # more samples may be asked for
-        and (name, value) not in (("offload", "layers"), ("kv_dtype", "auto"))
+        and (name, value) not in _AS_DEFAULT
     }
     changed |= {name: _of_constraint(changed[name]) for name in KINDS if name in changed}
     text = json.dumps(changed | {"seed": job.args.seed}, default=str)

@@ -101,6 +101,8 @@ class Migration:
         settings.pop("row_settings", None)  # the rows' digests cover it
         if settings.get("id_field") == "":  # which meant the default
             del settings["id_field"]
+        if settings.get("mlp_density") == 1:  # which is the default now
+            del settings["mlp_density"]
         # A model that cannot be opened adds no answer, and its finished job must still open.
         with suppress(CheckpointError), open_checkpoint(self.folder) as checkpoint:
             model = checkpoint.args

@@ -195,9 +195,8 @@ class _Run:
         """The job's manifest in today's format, or else why it has none, and all rows."""
         spool = self._spool()
         pairs = ((self._source.last_record, row) for row in spool.saving(self._awaited(rows)))
-        found = migration.Migration(self._job, self._folder, self._files, old, self._manifest).run(
-            pairs
-        )
+        upgrade = migration.Migration(self._job, self._folder, self._files, old, self._manifest)
+        found = upgrade.run(pairs)
         rows = chain(spool.saved(), rows)
         return (old, found, rows) if isinstance(found, str) else (found, None, rows)
 

@@ -218,6 +218,15 @@ def test_a_default_that_has_changed_must_be_spelled_out(desk, released, name, ca
     assert cause in desk.refused()
 
 
+def test_a_job_that_kept_every_neuron_needs_the_flag_no_more(desk, released):
+    released("0.3.0/sparse")
+    manifest = desk.manifest
+    manifest["settings"]["mlp_density"] = 1.0
+    desk.manifest_path.write_text(json.dumps(manifest))
+    assert desk.run("--limit=2").status == 0
+    assert desk.run("--limit=2", "--mlp-density=1").status == 0
+
+
 def test_overwrite_starts_again_under_the_hidden_names(desk, released):
     released("0.1.0/killed")
     assert desk.run("--overwrite", "--no-row-settings", "--limit=1").status == 0

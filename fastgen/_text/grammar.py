@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import Any, Literal
 
 from fastgen._base.checks import brief
+from fastgen._text.gbnf.lark import to_lark
 from fastgen.config import GenArgs
 from fastgen.errors import RequestError
 
@@ -84,15 +85,8 @@ def _of_rules(text: str) -> Grammar:
     _check_length("a line of the grammar", max(lines := text.splitlines(), key=len))
     if sum(bool(line.strip()) for line in lines) > MAX_RULES:
         raise RequestError(f"the grammar has over {MAX_RULES:,} lines: shorten it")
-    if re.search(r"(?m)^[ \t]*[\w-]+\s*::=", text):
-        from llguidance.gbnf_to_lark import gbnf_to_lark
-
-        try:
-            text = gbnf_to_lark(text)
-        except Exception as error:  # it raises the base class itself
-            cause = " ".join(str(error).split())[:200] or type(error).__name__
-            raise RequestError(f"the grammar is not valid GBNF ({cause}): correct it") from None
-    return composed(text)
+    is_gbnf = re.search(r"(?m)^[ \t]*[\w-]+\s*::=", text)
+    return composed(to_lark(text) if is_gbnf else text)
 
 
 def _check_length(what: str, text: str) -> None:

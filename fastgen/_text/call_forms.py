@@ -67,7 +67,7 @@ class Calling:
     """The calls that an answer may make. It is plain data, and travels with its prompt."""
 
     form: str
-    schemas: tuple[tuple[str, str], ...]  # each tool's name, and the JSON of its parameters
+    schemas: tuple[tuple[str, str], ...]  # each tool's name, and its parameters and strict as JSON
     required: bool
     parallel: bool
 
@@ -100,4 +100,5 @@ def form_of(template: str) -> str:
 def _schema(function: Json) -> str:
     """A function with no parameters takes no arguments."""
     schema = function.get("parameters") or {"additionalProperties": False}
-    return json.dumps(schema | {"type": "object"})
+    strict = function.get("strict") is True
+    return json.dumps({"parameters": schema | {"type": "object"}, "strict": strict})

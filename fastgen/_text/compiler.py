@@ -2,12 +2,16 @@
 
 import threading
 from collections.abc import Collection
-from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING
 
-from fastgen._text.grammar import Grammar
-from fastgen._text.parse_state import GrammarFailure, Lexer, ParseState, cause_of, signalled
+from fastgen._text.deep_stack import on_deep_stack
+from fastgen._text.grammar import KEPT_GRAMMARS, Grammar
+from fastgen._text.parse_state import GrammarFailure, Lexer, ParseState, cause_of
+from fastgen._text.pieces import Pieces
+from fastgen._text.schemas.branches import Unenforceable
+from fastgen._text.schemas.repeats import Repeats
+from fastgen._text.schemas.shapes import Value
 from fastgen._text.vocabulary import Vocabulary
 from fastgen.errors import RequestError
 from fastgen.results import ToolCall
@@ -15,13 +19,9 @@ from fastgen.results import ToolCall
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
-KEPT_GRAMMARS = 64
-STACK_BYTES = 256 << 20  # llguidance recurses along references, as deep as a grammar is long
 # The steps that a lexer may take for one mask. They are far apart, so that no mask that is too
 # much for a sample's own lexer passes on the shared one, thanks to the work of other samples.
 SHARED_FUEL, OWN_FUEL = 200_000, 2_000_000
-FORCED_CHARACTERS = 2048  # of a longer forced text, only this much is tokenized at a time
-_starting = threading.Lock()
 
 
 class Compiled:
@@ -50,12 +50,19 @@ class Compiled:
 
     def fault(self, text: str, calls: list[ToolCall], is_cut: bool) -> str | None:
         """Why an ended answer breaks the constraint, if so."""
-        if is_cut and not calls and self._of_text and not self._of_text.accepts(text):
+        if calls:
+            shapes = dict(self._grammar.tools)
+            faults = (_repeat_in(call.arguments, shapes[call.name]) for call in calls)
+            return next(filter(None, faults), None)
+        if self._of_text is None:
+            return None
+        if is_cut and not self._of_text.accepts(text):
             return (
                 "a stop string or stop token cut the answer before it met its constraint: "
                 "drop that stop, since a constraint ends an answer by itself"
             )
-        return None
+        shape = self._of_text._grammar.shape
+        return shape and _repeat_in(text, shape)
 
     def accepts(self, text: str) -> bool:
         """Whether the start of a sentence is a whole one."""
@@ -68,12 +75,17 @@ class Compiled:
         return False
 
     def _lexer(self, fuel: int) -> Lexer:
-        start = self._compiler.new_matcher(self._grammar.source, fuel)
+        try:
+            start = self._compiler.new_matcher(self._grammar.source, fuel)
+        except RequestError:
+            if self._shared is None:  # the request is only being admitted
+                raise
+            raise GrammarFailure("no memory is left to compile it again") from None
         if start.is_error() or start.get_grammar_warnings():
             raise GrammarFailure(cause_of(start))
         pieces = self._compiler.pieces
         letter = pieces.encode("a") if self._grammar.text == "free" else []
-        return Lexer(start, -(-len(pieces.tokens) // 32), letter)
+        return Lexer(start, pieces, letter, self._grammar.shape)
 
 
 class Compiler:
@@ -86,14 +98,12 @@ class Compiler:
 
     def compile(self, grammar: Grammar) -> Compiled:
         if isinstance(outcome := self._outcome(grammar), str):
-            raise RequestError(f"the constraint cannot be enforced ({outcome}): change it")
+            raise Unenforceable(outcome)
         return outcome
 
     def _try(self, grammar: Grammar) -> Compiled | str:
         try:
             return Compiled(self, grammar)
-        except _NoMemory:  # which may pass, and so is not remembered
-            raise RequestError("no memory is left to compile a constraint: free some") from None
         except GrammarFailure as failure:
             return str(failure)
 
@@ -103,21 +113,12 @@ class Compiler:
         with self._building:
             tokenizer = self._tokenizer
         limits = LLParserLimits(step_lexer_fuel=fuel, verbose_errors=False)
-        with ThreadPoolExecutor(1) as thread:
-            with _starting:
-                usual = threading.stack_size(STACK_BYTES)
-                try:
-                    made = thread.submit(LLMatcher, tokenizer, source, log_level=0, limits=limits)
-                except RuntimeError:
-                    raise _NoMemory("no memory is left to compile it") from None
-                finally:
-                    threading.stack_size(usual)
-            return made.result()
+        return on_deep_stack(LLMatcher, tokenizer, source, log_level=0, limits=limits)
 
     @cached_property
-    def pieces(self) -> "_Pieces":
+    def pieces(self) -> Pieces:
         # A model with no end token gets one that lies past its logits.
-        return _Pieces(self._vocabulary, self._rows + (not self._ends), self._ends)
+        return Pieces(self._vocabulary, self._rows + (not self._ends), self._ends)
 
     @cached_property
     def _tokenizer(self) -> "LLTokenizer":
@@ -126,41 +127,9 @@ class Compiler:
         return LLTokenizer(TokenizerWrapper(self.pieces), eos_token=self._ends or self._rows)
 
 
-class _NoMemory(GrammarFailure):
-    pass
-
-
-class _Pieces:
-    """A vocabulary as llguidance reads one. An id that has no text is special, by its name."""
-
-    bos_token_id = None
-
-    def __init__(self, vocabulary: Vocabulary, rows: int, ends: list[int]) -> None:
-        self._vocabulary, self.eos_token_id = vocabulary, ends[0] if ends else rows - 1
-        self.tokens = [b"" if i in ends else vocabulary._bytes_of(i) for i in range(rows)]
-        self.special_token_ids = [index for index, piece in enumerate(self.tokens) if not piece]
-        self._singles = {piece: i for i, piece in enumerate(self.tokens) if len(piece) == 1}
-        for index in self.special_token_ids:
-            self.tokens[index] = vocabulary.control_names.get(index, f"<[{index}]>").encode()
-
-    def __call__(self, text: str) -> list[int]:
-        """The first ids of a text that the grammar forces. llguidance asks again for the rest."""
-        try:
-            if len(text) > FORCED_CHARACTERS:
-                return self.encode(text[:FORCED_CHARACTERS])[:-2]  # the cut may have changed these
-            return self.encode(text)
-        except BaseException as error:
-            signalled.append(error)
-            raise
-
-    def encode(self, text: str) -> list[int]:
-        """Ids that spell exactly `text`. A normalizer may change it, and must not."""
-        data = text.encode()
-        try:
-            ids = self._vocabulary.encode_plain(text, implied_space=False)
-        except RequestError:
-            ids = []
-        known = all(index < len(self.tokens) for index in ids)
-        if known and b"".join(map(self._vocabulary.bytes_of, ids)) == data:
-            return ids
-        return [self._singles[piece] for byte in data if (piece := bytes([byte])) in self._singles]
+def _repeat_in(text: str, shape: Value) -> str | None:
+    repeats = Repeats(shape)
+    repeats.feed(text.encode())
+    if repeats.found is None:
+        return None
+    return f"the answer has {repeats.found} twice: sample again, or change the prompt"

@@ -1,34 +1,43 @@
-"""A request's constraint as llguidance's grammar, a JSON text. Nothing is compiled here."""
+"""A request's constraint as llguidance's grammar. That needs no vocabulary yet."""
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any, Literal
+from typing import Literal
 
 from fastgen._base.checks import brief
-from fastgen._text.gbnf.lark import to_lark
+from fastgen._text.deep_stack import on_deep_stack
+from fastgen._text.gbnf.writing import to_lark
+from fastgen._text.lark import literal
+from fastgen._text.schemas import any_order, reading, writing
+from fastgen._text.schemas.branches import Unenforceable
+from fastgen._text.schemas.repeats import may_repeat
+from fastgen._text.schemas.scalars import MAX_PATTERN
+from fastgen._text.schemas.shapes import Json, Value
 from fastgen.config import GenArgs
 from fastgen.errors import RequestError
 
+KEPT_GRAMMARS = 64
+MAX_RULES = 1000  # llguidance's time grows with their square
 # With free white space, a weak model pads without end, and hardly any token is forced.
 _COMPACT = {"whitespace_flexible": False}
-# llguidance's time grows with the square of each of these.
-MAX_PATTERN, MAX_PROPERTIES, MAX_RULES = 4096, 1000, 1000
-_EXACT = 2**53  # it holds numbers as doubles
+_AS_IN_TEMPLATES = {"item_separator": ", ", "key_separator": ": "}  # and so as models know calls
 
 
 @dataclass(frozen=True)
 class Grammar:
     source: str  # llguidance's JSON
-    # For an answer that has reasoning or calls too: the grammar of its text alone, or free text.
+    shape: Value | None = None  # of JSON in which the grammar cannot rule out a repeat
+    # For an answer that has reasoning or calls too: its text alone, and each tool's arguments.
     text: "Grammar | Literal['free'] | None" = None
+    tools: tuple[tuple[str, Value], ...] = ()
 
 
 def of_settings(args: GenArgs) -> Grammar | None:
     """For checked `args`. None if they have no constraint."""
     if isinstance(args.json_schema, str):
-        return _of_schema_text(args.json_schema)
+        return _of_schema(args.json_schema)
     if args.regex is not None:
         return _of_regex(args.regex)
     if args.choices is not None:
@@ -36,13 +45,21 @@ def of_settings(args: GenArgs) -> Grammar | None:
     return None if args.grammar is None else _of_rules(args.grammar)
 
 
-def of_schema(schema: dict[str, Any], **options: Any) -> Grammar:
-    """`options` are llguidance's, such as `item_separator`."""
-    if (own := schema.get("x-guidance", {})) not in ({}, _COMPACT, {"whitespace_flexible": True}):
-        raise RequestError(f"x-guidance is {brief(own)}: give only whitespace_flexible")
-    _check_schema(schema)
-    schema = schema | {"x-guidance": _COMPACT | options | own}
-    return Grammar(json.dumps({"grammars": [{"json_schema": schema}]}))
+@lru_cache(maxsize=256)
+def of_arguments(function: str) -> Grammar:
+    """From the JSON of a tool's `parameters` and `strict`. Only a strict one can be refused."""
+    from llguidance import LLMatcher
+
+    given = json.loads(function)
+    if given["strict"]:
+        return _in_any_order(given["parameters"], strict=True)
+    try:
+        grammar = _in_any_order(given["parameters"], strict=False)
+        if not on_deep_stack(LLMatcher.validate_grammar, grammar.source):
+            return grammar
+    except Unenforceable:
+        pass
+    return _in_any_order({"type": "object"}, strict=False)
 
 
 def composed(rules: str, **parts: Grammar) -> Grammar:
@@ -54,17 +71,32 @@ def composed(rules: str, **parts: Grammar) -> Grammar:
     return Grammar(json.dumps({"grammars": grammars}))
 
 
-def literal(text: str) -> str:
-    """In Lark."""
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+@lru_cache(maxsize=KEPT_GRAMMARS)
+def _of_schema(text: str) -> Grammar:
+    schema = json.loads(text)
+    options = _options(schema, strict=True)
+    shape = reading.read(schema, strict=True)
+    rewritten = writing.as_schema(shape) | {"x-guidance": options}
+    source = json.dumps({"grammars": [{"json_schema": rewritten}]})
+    return Grammar(source, shape if may_repeat(shape) else None)
 
 
-@lru_cache(maxsize=32)
-def _of_schema_text(text: str) -> Grammar:
-    return of_schema(json.loads(text))
+def _in_any_order(schema: Json, strict: bool) -> Grammar:
+    options = _options(schema, strict) | _AS_IN_TEMPLATES
+    shape = reading.read(schema, strict)
+    return replace(composed(any_order.as_lark(shape, options)), shape=shape)
 
 
-@lru_cache(maxsize=32)
+def _options(schema: Json, strict: bool) -> Json:
+    own = schema.get("x-guidance", {})
+    if own == {"whitespace_flexible": True}:
+        return {"whitespace_flexible": True}
+    if strict and own not in ({}, _COMPACT):
+        raise RequestError(f"x-guidance is {brief(own)}: give only whitespace_flexible")
+    return _COMPACT
+
+
+@lru_cache(maxsize=KEPT_GRAMMARS)
 def _of_regex(pattern: str) -> Grammar:
     from llguidance import regex_to_lark
 
@@ -74,13 +106,13 @@ def _of_regex(pattern: str) -> Grammar:
     return composed(f"start: /{regex_to_lark(pattern, use_ascii='d')}/")
 
 
-@lru_cache(maxsize=32)
+@lru_cache(maxsize=KEPT_GRAMMARS)
 def _of_choices(choices: tuple[str, ...]) -> Grammar:
     _check_length("a choice", max(choices, key=len))
     return composed(f"start: CHOICE\nCHOICE: {' | '.join(map(literal, choices))}")
 
 
-@lru_cache(maxsize=32)
+@lru_cache(maxsize=KEPT_GRAMMARS)
 def _of_rules(text: str) -> Grammar:
     _check_length("a line of the grammar", max(lines := text.splitlines(), key=len))
     if sum(bool(line.strip()) for line in lines) > MAX_RULES:
@@ -92,38 +124,3 @@ def _of_rules(text: str) -> Grammar:
 def _check_length(what: str, text: str) -> None:
     if len(text) > MAX_PATTERN:
         raise RequestError(f"{what} has {len(text):,} characters: give up to {MAX_PATTERN:,}")
-
-
-def _check_schema(schema: dict[str, Any]) -> None:
-    """Refuses what llguidance would take too long over, or would get wrong in silence."""
-    left: list[tuple[str, Any, bool]] = [("", schema, False)]  # the last: whether it is spelt out
-    while left:
-        key, value, spelt = left.pop()
-        if isinstance(value, dict):
-            if key == "properties" and len(value) > MAX_PROPERTIES:
-                raise RequestError(
-                    f"the schema has over {MAX_PROPERTIES:,} properties in one object: nest them"
-                )
-            if (
-                value.get("exclusiveMaximum") == 0
-                and value.get("type") != "integer"
-                and type(value["exclusiveMaximum"]) is not bool
-            ):
-                raise RequestError(
-                    "an exclusiveMaximum of 0 would admit -0: give a maximum below 0"
-                )
-            names = key in ("properties", "$defs", "definitions")
-            left += [
-                (k, v, spelt or (not names and k in ("const", "enum"))) for k, v in value.items()
-            ]
-        elif isinstance(value, list):
-            left += [(key, item, spelt) for item in value]
-        elif isinstance(value, str):
-            if spelt or key == "pattern":
-                _check_length(f"a {key} in the schema", value)
-        elif isinstance(value, int | float) and abs(value) > _EXACT:
-            inward = (
-                ("minimum", "exclusiveMinimum") if value > 0 else ("maximum", "exclusiveMaximum")
-            )
-            if spelt or key in inward:
-                raise RequestError(f"{key} has {brief(value)}, which is past 2^53: use a string")

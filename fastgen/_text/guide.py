@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastgen._text.compiler import Compiled
-from fastgen._text.parse_state import GrammarFailure, Mask, ParseState, allows
+from fastgen._text.parse_state import GrammarFailure, Mask, ParseState, allows, forbid
 from fastgen.results import ToolCall
 
 Masks = NDArray[np.uint32]  # [rows, words]. A set bit allows a token
@@ -57,7 +57,7 @@ class Guide:
         for mask in masks[: min(max(self._min_tokens - index, 0), written)]:
             longer = mask.copy()
             for end in self._ends:
-                longer[end // 32] &= ~np.uint32(1 << end % 32)
+                forbid(longer, end)
             if longer.any():  # else the grammar is at its end, and that counts for more
                 mask[:] = longer
         return written

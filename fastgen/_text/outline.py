@@ -1,6 +1,5 @@
 """The parts that an answer may have: reasoning, and then text or calls. Their grammar, in Lark."""
 
-import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -8,7 +7,10 @@ from typing import Literal
 
 from fastgen._text import grammar
 from fastgen._text.call_forms import FORMS, Calling
-from fastgen._text.grammar import Grammar, literal
+from fastgen._text.grammar import Grammar, of_arguments
+from fastgen._text.lark import literal
+from fastgen._text.schemas.shapes import Value
+from fastgen.errors import RequestError
 
 OPEN, CLOSE, GAP = "<think>", "</think>", "\n\n"
 SPACES = " \t\r\n"  # that may come before a tag at the start of an answer
@@ -44,20 +46,14 @@ def stage_after(text: str) -> Stage:
     return "after" if text.strip() else "before"
 
 
-def of_arguments(schema: str) -> Grammar:
-    """With the spaces that templates write, and so that models know."""
-    return grammar.of_schema(json.loads(schema), item_separator=", ", key_separator=": ")
-
-
 class _Rules:
     """A lazy rule ends at its first match, and wins over all else. So it agrees with `Reader`."""
 
     def __init__(self, outline: Outline, control: Mapping[str, int]) -> None:
         self._outline, self._control = outline, control
-        self._lines, self._parts = (
-            [r"TEXT: /(?s:.*)/", f"SPACE: ({' | '.join(map(literal, SPACES))})*"],
-            dict[str, Grammar](),
-        )
+        self._lines = [r"TEXT: /(?s:.*)/", f"SPACE: ({' | '.join(map(literal, SPACES))})*"]
+        self._parts: dict[str, Grammar] = {}
+        self._tools: list[tuple[str, Value]] = []
 
     def compose(self) -> Grammar:
         outline, calling, answers = self._outline, self._outline.calling, []
@@ -70,7 +66,7 @@ class _Rules:
             answers.append(self._calls(calling))
         start = f"start: {self._thought()} ({' | '.join(answers)})"
         whole = grammar.composed("\n".join([start, *self._lines]), **self._parts)
-        return replace(whole, text=outline.constraint or "free")
+        return replace(whole, text=outline.constraint or "free", tools=tuple(self._tools))
 
     def _thought(self) -> str:
         stage, is_exact = self._outline.stage, self._outline.is_exact
@@ -85,7 +81,12 @@ class _Rules:
     def _calls(self, calling: Calling) -> str:
         form, calls = FORMS[calling.form], []
         for index, (name, schema) in enumerate(calling.schemas):
-            self._parts[f"tool{index}"] = of_arguments(schema)
+            try:
+                arguments = self._parts[f"tool{index}"] = of_arguments(schema)
+            except RequestError as error:
+                raise RequestError(f"the parameters of the tool {name!r}: {error}") from None
+            assert arguments.shape
+            self._tools.append((name, arguments.shape))
             calls.append(f"{self._written(name + form.middle)} @tool{index}")
         self._lines.append(f"call: ({' | '.join(calls)}) {self._written(form.close)}")
         space = '" "?' if form.spaced else ""

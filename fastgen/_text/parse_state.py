@@ -8,11 +8,16 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from fastgen._text.lark import one_line
+from fastgen._text.pieces import Pieces, signalled
+from fastgen._text.schemas.repeats import Repeats
+from fastgen._text.schemas.shapes import Value
+
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
 Mask = NDArray[np.uint32]  # [words]. A set bit allows a token
-signalled: list[BaseException] = []  # what struck while llguidance called our tokenizer
+LOOK_AHEAD = 16  # tokens, along a text that is about to repeat an earlier one
 
 # llguidance's words for a failure, and ours.
 _CAUSES = {
@@ -20,6 +25,7 @@ _CAUSES = {
     r"Too many items|Current row has \d+ items": "it can be read in too many ways",
     r"too many (expressions|states)": "a pattern or a counted repeat in it is too large",
     r"NoExtension": "no text can meet it",
+    r"min/maxProperties only": "minProperties or maxProperties counts optional properties",
 }
 
 
@@ -32,8 +38,9 @@ class Lexer:
     """The states that are copied from `start` share its lexer, and any failure of that."""
 
     start: "LLMatcher"
-    words: int  # of a mask
+    pieces: Pieces
     letter: list[int]  # if the grammar has free text, a token by which to know that text
+    shape: Value | None  # of JSON that must be kept from repeats
     has_failed: bool = False
 
 
@@ -44,17 +51,19 @@ class ParseState:
     where llguidance would tokenize all the rest of it for each mask.
     """
 
-    __slots__ = ("_forced", "_lexer", "_mask", "_matcher", "length")
+    __slots__ = ("_forced", "_lexer", "_mask", "_matcher", "_repeats", "length")
 
     def __init__(self, lexer: Lexer) -> None:
         self._lexer, self._matcher = lexer, lexer.start.deep_copy()
         self._forced: list[int] | None = None
         self._mask: Mask | None = None
+        self._repeats = lexer.shape and Repeats(lexer.shape)
         self.length = 0  # tokens
 
     def copy(self) -> Self:
         other = copy.copy(self)
         other._matcher = self._matcher.deep_copy()
+        other._repeats = self._repeats and self._repeats.copy()
         return other
 
     @property
@@ -76,12 +85,10 @@ class ParseState:
 
     def mask(self) -> Mask:
         if self._mask is None:
-            if forced := self.forced():
-                mask = np.zeros(self._lexer.words, np.uint32)
-                mask[forced[0] // 32] = 1 << forced[0] % 32
-            else:
-                mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint32)
-                self._check(self._matcher)
+            mask = self._grammar_mask()
+            if self._repeats and not self.forced():
+                fresh = self._without_repeats(mask, LOOK_AHEAD, {})
+                mask = fresh if fresh.any() else mask  # else the repeat is reported at the end
             self._mask = mask
         return self._mask
 
@@ -97,12 +104,55 @@ class ParseState:
         self._check(self._matcher)
         self._forced, self._mask = rest or None, None
         self.length += 1
+        if self._repeats:
+            self._repeats.feed(self._lexer.pieces.texts[token])
 
     def ends_after(self, tokens: list[int]) -> bool:
         if tokens:
             self._matcher.consume_tokens(tokens)
         self._check(self._matcher)
         return self._matcher.is_accepting()
+
+    def _grammar_mask(self) -> Mask:
+        if forced := self.forced():
+            mask = np.zeros(-(-len(self._lexer.pieces.texts) // 32), np.uint32)
+            mask[forced[0] // 32] = 1 << forced[0] % 32
+            return mask
+        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint32)
+        self._check(self._matcher)
+        return mask
+
+    def _without_repeats(
+        self, mask: Mask, depth: int, dead_ends: dict[bytes, bool], path: bytes = b""
+    ) -> Mask:
+        """Takes out the tokens that complete a repeat, and those that leave no other way.
+
+        `path` is the text by which a look-ahead came here. It asks only whether a token is left.
+        """
+        assert self._repeats
+        pieces, banned = self._lexer.pieces, sorted(self._repeats.banned())
+        if not banned:
+            return mask
+        mask = mask.copy()
+        for token in (token for text in banned for token in pieces.beginning_with(text)):
+            forbid(mask, token)
+        count = int(np.unpackbits(mask.view(np.uint8)).sum(dtype=np.int64))
+        is_free_string = count > len(pieces.texts) // 4  # which can always go another way
+        if is_free_string or not depth:
+            return mask
+        leading = {t for text in banned for t in pieces.leading_into(text) if allows(mask, t)}
+        if path and count > len(leading):
+            return mask
+        for token in sorted(leading):
+            longer = path + pieces.texts[token]
+            if longer not in dead_ends:
+                state = self.copy()
+                state.take(token)
+                left = state._without_repeats(state._grammar_mask(), depth - 1, dead_ends, longer)
+                dead_ends[longer] = not left.any()
+            if dead_ends[longer]:
+                forbid(mask, token)
+        return mask
 
     def _check(self, matcher: "LLMatcher") -> None:
         if not matcher.is_error():
@@ -117,12 +167,10 @@ def allows(mask: Mask, token: int) -> bool:
     return bool(int(mask[token // 32]) >> token % 32 & 1)
 
 
+def forbid(mask: Mask, token: int) -> None:
+    mask[token // 32] &= ~np.uint32(1 << token % 32)
+
+
 def cause_of(matcher: "LLMatcher") -> str:
-    """In one line. A long one quotes the grammar in its middle."""
-    text = matcher.get_error() or "; ".join(matcher.get_grammar_warnings())
-    text = " ".join(text.partition("\n<")[0].split())
-    for theirs, ours in _CAUSES.items():
-        if re.search(theirs, text):
-            return ours
-    text = re.sub(r"Enable 'coerce_one_of'.* with anyOf", "Write anyOf, if that will do", text)
-    return text if len(text) < 300 else f"{text[:100]} ... {text[-190:]}"
+    text = one_line(matcher.get_error() or "; ".join(matcher.get_grammar_warnings()))
+    return next((ours for theirs, ours in _CAUSES.items() if re.search(theirs, text)), text)

@@ -5,14 +5,23 @@ import random
 import numpy as np
 
 from fastgen import GenArgs
+from fastgen._text.messages import read_options
 from fastgen.config import checked_args
 from tests.engine.helpers import byte_ids
+from tests.text.helpers import user
 
-EOS = 2
+EOS, CALL = 2, "[TOOL_CALLS]f[ARGS]"
 
 
 def compiled(prompter, **constraint):
     return prompter.matcher(prompter.raw("a"), checked_args(GenArgs(**constraint)))
+
+
+def of_tool(prompter, parameters, strict=True):
+    """The grammar of a call that must be made. Its text begins with CALL."""
+    function = {"name": "f", "parameters": parameters, "strict": strict}
+    options = read_options({"tools": [{"function": function}], "tool_choice": "f"})
+    return prompter.matcher(prompter.chat([user("a")], options=options), GenArgs())
 
 
 def follow(grammar, text):

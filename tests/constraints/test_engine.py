@@ -169,7 +169,7 @@ def test_a_constraint_counts_for_more_than_a_ban(each_gen):
 @pytest.mark.parametrize(
     ("bad", "phrase"),
     [
-        ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json_schema": {"type": "array", "contains": {"const": 1}}}, "contains"),
         ({"json_schema": {"oneOf": [{"type": "number"}, {"type": "integer"}]}}, "oneOf"),
         ({"json_schema": {"type": "string", "format": "colour"}}, "colour"),
         ({"json_schema": {"$ref": "other.json"}}, "other.json"),
@@ -182,7 +182,9 @@ def test_a_constraint_counts_for_more_than_a_ban(each_gen):
         ({"json_schema": {"x-guidance": {"item_separator": ";"}}}, "only whitespace_flexible"),
         ({"json_schema": {"enum": [2**53 + 1]}}, "past 2"),
         ({"json_schema": {"type": "integer", "minimum": 10**19}}, "past 2"),
-        ({"json_schema": {"type": "number", "exclusiveMaximum": 0}}, "admit -0"),
+        ({"json_schema": {"type": "string", "pattern": "(?!a)b"}}, "look-around"),
+        ({"json_schema": {"type": "object", "required": "a"}}, "required cannot be 'a'"),
+        ({"json_schema": {"type": "text"}}, "no type 'text'"),
         ({"json_schema": {"properties": dict.fromkeys(map(str, range(1001)), True)}}, "1,000"),
         ({"json_schema": pydantic.create_model("Hook", call=(Callable, ...))}, "no JSON schema"),
         ({"regex": "a?" * 2049}, "4,096"),

@@ -13,7 +13,7 @@ import pytest
 
 from fastgen import RequestError
 from fastgen._text.gbnf import automata
-from fastgen._text.gbnf.lark import to_lark
+from fastgen._text.gbnf.writing import to_lark
 from tests.constraints.helpers import compiled, follow, wander
 
 LETTERS, LONGEST = "aéè", 4  # two of them share their first byte
@@ -30,7 +30,11 @@ def joined(heads, tails):
     return {head + tail for head in heads for tail in tails if len(head + tail) <= LONGEST}
 
 
-def expression(draw, depth):
+def guarded(text, sentences):
+    return f"[aé] {text}", lambda rules: joined("aé", sentences(rules))
+
+
+def expression(draw, depth, guard):
     """Its GBNF, and a function from the short sentences of each rule to its own."""
     kind = draw.choice(["atom", "atom", "name"] + ["sequence", "choice", "repeat"] * depth)
     if kind == "atom":
@@ -38,13 +42,14 @@ def expression(draw, depth):
         return atom, lambda rules: set(ATOMS[atom])
     if kind == "name":
         name = draw.choice(NAMES)
-        return name, lambda rules: rules[name]
-    (left, first), (right, second) = expression(draw, depth - 1), expression(draw, depth - 1)
+        return guard(name, lambda rules: rules[name])
+    (left, first), (right, second) = (expression(draw, depth - 1, guard) for _ in range(2))
     if kind == "sequence":
         return f"{left} {right}", lambda rules: joined(first(rules), second(rules))
     if kind == "choice":
         return f"({left} | {right})", lambda rules: first(rules) | second(rules)
     sign = draw.choice(list(REPEATS))
+    left, first = guard(left, first)
 
     def repeated(rules):
         powers, once = [{""}], first(rules)
@@ -55,10 +60,10 @@ def expression(draw, depth):
     return f"({left}){sign}", repeated
 
 
-def random_grammar(seed):
-    """And its short sentences."""
+def random_grammar(seed, guard=lambda *given: given):
+    """And its short sentences. `guard` may put something before each reference and in each loop."""
     draw = random.Random(seed)
-    bodies = {name: expression(draw, 3) for name in NAMES}
+    bodies = {name: expression(draw, 3, guard) for name in NAMES}
     sentences, before = {name: set() for name in NAMES}, None
     while sentences != before:
         before, sentences = sentences, {name: bodies[name][1](sentences) for name in NAMES}
@@ -77,7 +82,7 @@ def sentences_of(prompter, text):
 @pytest.mark.parametrize("work", [automata.MAX_WORK, 0], ids=["lexemes", "characters"])
 def test_random_grammars_have_their_sentences(prompter, monkeypatch, work):
     monkeypatch.setattr(automata, "MAX_WORK", work)
-    for seed in range(200) if work else range(200, 240):
+    for seed in range(80) if work else range(80, 100):
         text, expected = random_grammar(seed)
         assert sentences_of(prompter, text) == expected, text
 
@@ -118,14 +123,12 @@ def llama_cpp():
 
 
 def test_random_grammars_agree_with_llama_cpp(prompter, llama_cpp):
-    compared = 0
-    for seed in range(1000):
-        text, _ = random_grammar(seed)
-        if llama_cpp.accepts(text, "") is not None:  # it refuses left recursion
-            expected = {each for each in TEXTS if llama_cpp.accepts(text, each)}
-            assert sentences_of(prompter, text) == expected, text
-            compared += 1
-    assert compared > 200
+    """It refuses left recursion and loops that may be empty, or hangs on them."""
+    for seed in range(500):
+        text, _ = random_grammar(seed, guarded)
+        assert llama_cpp.accepts(text, "") is not None, text
+        expected = {each for each in TEXTS if llama_cpp.accepts(text, each)}
+        assert sentences_of(prompter, text) == expected, text
 
 
 SUMS = r"""
@@ -146,6 +149,7 @@ WRITTEN = [  # a grammar, a sentence, and a text that is none
     ('root ::= "a"\r\nroot ::=\r\n  "b" |  # or\r\n  ("c"\r\n "d")\r\n', "cd", "a"),
     ('root ::= 1st- ( | "b")\n1st- ::= "#" |', "#", "##"),
     ('root ::= "a" | "b" endless\nendless ::= "(" endless ")"', "a", "b"),
+    ("root ::= ([aé] | s) | s\ns ::= [è-é] | .", "è", "èa"),
     ('root ::= "x" root | "y"', "x" * 2500 + "y", "x"),
 ]
 

@@ -33,7 +33,7 @@ def test_each_is_kept_or_refused_with_its_reason(data, tmp_path):
             endless += [path.name] * (not finished)
             for text in finished:
                 jsonschema.validate(json.loads(text), schema)
-    assert len(paths) - len(refused) >= 135, refused
+    assert len(paths) - len(refused) >= 145, refused
     assert len(endless) <= 4, endless
     assert all(
         reason.startswith("the constraint cannot be enforced (") for reason in refused.values()

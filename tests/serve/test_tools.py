@@ -142,7 +142,7 @@ def test_reasoning_on_the_route_of_raw_prompts(server):
     ("fields", "cause"),
     [
         ({"guided_regex": "("}, "constraint"),
-        ({"guided_json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"guided_json": {"type": "array", "contains": {"const": 1}}}, "contains"),
         ({"guided_json": 5}, "json_schema"),
         ({"tools": TOOLS, "guided_choice": ["a"]}, "JSON schema"),
         ({"tools": [{"function": {"name": "f", "parameters": {"not": {}}}}]}, "tool 'f'"),

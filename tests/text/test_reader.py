@@ -224,8 +224,9 @@ def test_settings_that_tools_rule_out(model):
     for settings, cause in [({"regex": "a"}, "JSON schema"), ({"ignore_eos": True}, "ignore_eos")]:
         with pytest.raises(RequestError, match=cause):
             p.matcher(with_tools(p), GenArgs(**settings))
-    loose = tool("loose", a={"type": "array", "uniqueItems": True})
-    with pytest.raises(RequestError, match="tool 'loose'.*uniqueItems"):
+    loose = tool("loose", a={"type": "array", "contains": {"const": 1}})
+    loose["function"]["strict"] = True
+    with pytest.raises(RequestError, match="tool 'loose'.*contains"):
         p.matcher(with_tools(p, tools=[*TOOLS, loose]), GenArgs())
 
 

@@ -37,7 +37,11 @@ def safe_lexemes(rules: Rules) -> set[Node]:
                 return set(lexemes)
             split |= greedy
     except (TooMuchWork, RecursionError):
-        return set(_lexemes(rules, regular, split=None))
+        return single_characters(rules)
+
+
+def single_characters(rules: Rules) -> set[Node]:
+    return set(_lexemes(rules, {}, split=None))
 
 
 def _lexemes(rules: Rules, regular: dict[str, None], split: set[Node] | None) -> list[Node]:

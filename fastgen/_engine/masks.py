@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from fastgen._distributed.ranks import Ranks
 from fastgen._scheduling.request import Request
 from fastgen._scheduling.scheduler import Plan
+from fastgen._text.guide import Guide
 
 SECONDS_A_CALLER, SECONDS_A_ROW = 0.005, 0.00025  # the allowance of one step
 
@@ -42,6 +43,8 @@ def fill_masks(plan: Plan, places: NDArray[np.int32], masks: NDArray[np.uint32])
         for place, row in enumerate(rows[:made], used):
             places[row] = place
         plan.unmasked_rows.update(rows[made:])
+        if made and isinstance(request.guide, Guide) and request.guide.is_on_trial:
+            plan.trial_rows[rows[0]] = request.guide.keeps
         used += made
     return used
 

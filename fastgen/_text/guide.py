@@ -13,7 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastgen._text.compiler import Compiled
-from fastgen._text.parse_state import GrammarFailure, Mask, ParseState, allows, forbid
+from fastgen._text.parse_state import GrammarFailure, OpenNumber, ParseState, allows, forbid
+from fastgen._text.pieces import Mask
 from fastgen.results import ToolCall
 
 Masks = NDArray[np.uint32]  # [rows, words]. A set bit allows a token
@@ -24,7 +25,8 @@ class Guide:
     """Follows one sample. `ends` are the tokens that `min_tokens` holds back."""
 
     __slots__ = (
-        "_alone", "_endings", "_ends", "_grammar", "_min_tokens", "_state", "_tokens", "failure",
+        "_alone", "_endings", "_ends", "_grammar", "_min_tokens", "_number",
+        "_number_ends_at", "_state", "_tokens", "failure",
     )  # fmt: skip
 
     def __init__(self, grammar: Compiled | None, min_tokens: int, ends: Collection[int]) -> None:
@@ -38,6 +40,8 @@ class Guide:
         self._alone = False  # whether it has left the shared lexer
         # Where the sampler is let draw any token: the index, and the tokens that would go on.
         self._endings: dict[int, Mask] = {}
+        self._number: OpenNumber | None = None  # if the next token is on trial
+        self._number_ends_at = -1  # the index of a token whose trial has failed
         self.failure = ""  # one line, once the grammar has failed
 
     def limits(self, index: int) -> bool:
@@ -72,6 +76,18 @@ class Guide:
             self._leave_shared()
             return []
 
+    @property
+    def is_on_trial(self) -> bool:
+        """After `fill`: whether the next token counts only if `keeps` says so."""
+        return self._number is not None
+
+    def keeps(self, token: int) -> bool:
+        """False has the token drawn again, from those that end the number."""
+        assert self._number
+        if not (is_kept := allows(self._number.kept, token)):
+            self._number_ends_at = len(self._tokens)
+        return is_kept
+
     def push(self, token: int) -> Literal["last", "past", "failed"] | None:
         """Takes the next token, which may be the `last` of the text, or already `past` its end."""
         if self._grammar is None:
@@ -95,6 +111,7 @@ class Guide:
 
     def _fill_from_grammar(self, masks: Masks, drafts: Sequence[int], deadline: float) -> int:
         self._endings.clear()
+        self._number = None
         if not self._alone and time.thread_time() < deadline:
             try:
                 return self._fill_shared(masks, drafts, deadline)
@@ -115,12 +132,14 @@ class Guide:
     def _fill_shared(self, masks: Masks, drafts: Sequence[int], deadline: float) -> int:
         state = self._shared()
         self._write(masks[0], state)
-        state = state.copy() if drafts else state
+        if self.is_on_trial or not drafts:
+            return 1
+        state = state.copy()
         for row, draft in enumerate(drafts, 1):
             if time.thread_time() >= deadline or not allows(state.mask(), draft):
                 return row
             state.take(draft)
-            if state.is_complete:
+            if state.is_complete or state.open_number():
                 return row
             self._write(masks[row], state)
         return len(masks)
@@ -130,13 +149,21 @@ class Guide:
 
         Else the line break that a model wants after "1" would lose to the "0" that it does not.
         An empty answer is left to the end token: there the model only wants to begin otherwise.
+
+        Likewise within an answer, a forbidden token ends a number. A model that wants a comma
+        where the object must close would else write digits without end.
         """
         mask = state.mask()
         if state.length >= max(self._min_tokens, 1) and state.may_end():
             self._endings[state.length] = mask
             row[:] = _ALL
-        else:
-            row[:] = mask[: len(row)]
+            return
+        if number := state.open_number():
+            if state.length == self._number_ends_at:
+                mask = number.second
+            else:
+                mask, self._number = number.first, number
+        row[:] = mask[: len(row)]
 
     def _take(self, token: int) -> ParseState:
         """The shared lexer may have failed since the mask. A new one costs all samples little."""

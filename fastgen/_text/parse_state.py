@@ -6,17 +6,15 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fastgen._text.lark import one_line
-from fastgen._text.pieces import Pieces, signalled
+from fastgen._text.pieces import Mask, Pieces, signalled
 from fastgen._text.schemas.repeats import Repeats
 from fastgen._text.schemas.shapes import Value
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
-Mask = NDArray[np.uint32]  # [words]. A set bit allows a token
 LOOK_AHEAD = 16  # tokens, along a text that is about to repeat an earlier one
 
 # llguidance's words for a failure, and ours.
@@ -44,6 +42,15 @@ class Lexer:
     has_failed: bool = False
 
 
+@dataclass(frozen=True)
+class OpenNumber:
+    """A token is drawn from `first`. If it is not among `kept`, one is drawn from `second`."""
+
+    first: Mask
+    kept: Mask
+    second: Mask
+
+
 class ParseState:
     """Asks llguidance the same questions at each token, whatever it is asked itself.
 
@@ -51,13 +58,14 @@ class ParseState:
     where llguidance would tokenize all the rest of it for each mask.
     """
 
-    __slots__ = ("_forced", "_lexer", "_mask", "_matcher", "_repeats", "length")
+    __slots__ = ("_after_digit", "_forced", "_lexer", "_mask", "_matcher", "_repeats", "length")
 
     def __init__(self, lexer: Lexer) -> None:
         self._lexer, self._matcher = lexer, lexer.start.deep_copy()
         self._forced: list[int] | None = None
         self._mask: Mask | None = None
         self._repeats = lexer.shape and Repeats(lexer.shape)
+        self._after_digit = False
         self.length = 0  # tokens
 
     def copy(self) -> Self:
@@ -98,14 +106,27 @@ class ParseState:
             return False
         return self._matcher.is_accepting()
 
+    def open_number(self) -> OpenNumber | None:
+        """If a number is being written, which may end here or go on."""
+        if not self._after_digit:
+            return None
+        mask, pieces = self.mask(), self._lexer.pieces
+        ends = mask & pieces.number_ends
+        is_in_string = (mask & pieces.quotes).any()
+        if is_in_string or not ends.any() or np.array_equal(ends, mask):
+            return None
+        return OpenNumber(first=mask | ~pieces.digits, kept=mask, second=ends)
+
     def take(self, token: int) -> None:
         rest = self.forced()[1:]
         self._matcher.consume_token(token)
         self._check(self._matcher)
         self._forced, self._mask = rest or None, None
         self.length += 1
+        text = self._lexer.pieces.texts[token]
+        self._after_digit = text[-1:].isdigit()
         if self._repeats:
-            self._repeats.feed(self._lexer.pieces.texts[token])
+            self._repeats.feed(text)
 
     def ends_after(self, tokens: list[int]) -> bool:
         if tokens:
@@ -114,11 +135,12 @@ class ParseState:
         return self._matcher.is_accepting()
 
     def _grammar_mask(self) -> Mask:
+        words = -(-len(self._lexer.pieces.texts) // 32)
         if forced := self.forced():
-            mask = np.zeros(-(-len(self._lexer.pieces.texts) // 32), np.uint32)
+            mask = np.zeros(words, np.uint32)
             mask[forced[0] // 32] = 1 << forced[0] % 32
             return mask
-        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint32)
+        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint32, words)
         self._check(self._matcher)
         return mask
 

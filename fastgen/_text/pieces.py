@@ -3,9 +3,13 @@
 from bisect import bisect_left
 from functools import cached_property
 
+import numpy as np
+from numpy.typing import NDArray
+
 from fastgen._text.vocabulary import Vocabulary
 from fastgen.errors import RequestError
 
+Mask = NDArray[np.uint32]  # [words]. A set bit allows a token
 FORCED_CHARACTERS = 2048  # of a longer forced text, only this much is tokenized at a time
 signalled: list[BaseException] = []  # what struck while llguidance called our tokenizer
 
@@ -56,6 +60,24 @@ class Pieces:
         """The tokens that `data` begins with, short of all of it."""
         heads = (data[:length] for length in range(1, min(len(data), self._longest + 1)))
         return [index for head in heads for index in self._ids.get(head, ())]
+
+    @cached_property
+    def digits(self) -> Mask:
+        """The tokens that begin with a digit."""
+        return self._mask_of(b"0123456789")
+
+    @cached_property
+    def number_ends(self) -> Mask:
+        return self._mask_of(b",]} \n")
+
+    @cached_property
+    def quotes(self) -> Mask:
+        return self._mask_of(b'"')
+
+    def _mask_of(self, first_bytes: bytes) -> Mask:
+        flags = [bool(text) and text[0] in first_bytes for text in self.texts]
+        padded = np.pad(flags, (0, -len(flags) % 32))
+        return np.packbits(padded, bitorder="little").view(np.uint32)
 
     @cached_property
     def _sorted(self) -> list[tuple[bytes, int]]:

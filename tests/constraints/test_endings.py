@@ -6,7 +6,17 @@ import pytest
 import scipy.stats
 
 from fastgen import GenArgs
-from tests.engine.helpers import build, byte_ids, ids, joined, oracle, saying
+from tests.engine.helpers import (
+    LIKE_A_GPU,
+    assert_idle,
+    bits,
+    build,
+    byte_ids,
+    ids,
+    joined,
+    oracle,
+    saying,
+)
 
 EOS = 2
 
@@ -58,6 +68,24 @@ def test_an_answer_goes_on_as_often_as_the_model_would(gen, model):
     seen = Counter(answer.text for answer in answers)
     assert seen.keys() == {"1", "10"}
     assert scipy.stats.binomtest(seen["10"], draws, chance).pvalue > 1e-3
+
+
+NUMBERED = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
+
+
+@pytest.mark.parametrize("settings", [{}, {"speculate": 4, "ops": LIKE_A_GPU}], ids=str)
+def test_a_forbidden_token_ends_a_number(folder, solo, settings):
+    """Each digit is wanted once, then a comma, then digits again, and the brace least of all."""
+    wanted = {"4": 90, "2": 80, ",": 70, "0": 60, "}": -50}
+    bias = {byte_ids(char)[0]: float(value) for char, value in wanted.items()}
+    greedy = GenArgs(30, temperature=0, json_schema=NUMBERED, logit_bias=bias, presence_penalty=40)
+    sampled = GenArgs(30, seed=0, n=8, logprobs=1, regex=r"(\d+ ){3}\d{2}\]")
+    with build(folder, **settings) as gen:
+        answers = gen.generate([ids(5), ids(20)], [greedy, sampled])
+        assert_idle(gen)
+    assert (answers[0].text, answers[0].finish_reason) == ('{"n":42}', "stop")
+    assert bits(answers) == bits(solo.generate([ids(5), ids(20)], [greedy, sampled]))
+    assert answers[1].logprobs == solo.score([ids(20)], [answers[1].token_ids])[0]
 
 
 @pytest.mark.parametrize("stop", [{"stop": ["e"]}, {"stop_token_ids": byte_ids("e")}], ids=str)

@@ -64,7 +64,8 @@ PROMPTS = [ids(n, n) for n in (3, 20, 33, 7, 15)]
     ids=["regex", "choices", "lark", "gbnf"],
 )
 def test_every_finished_answer_matches(each_gen, constraint, pattern):
-    answers = each_gen.generate([ids(5)], args(200, n=12, temperature=3.0, **constraint))
+    heat = 50.0 if "choices" in constraint else 3.0  # whole labels differ more than tokens do
+    answers = each_gen.generate([ids(5)], args(200, n=12, temperature=heat, **constraint))
     texts = {answer.text for answer in answers if answer.finish_reason == "stop"}
     assert len(texts) > 2 and all(re.fullmatch(pattern, text) for text in texts)
 

@@ -40,7 +40,6 @@ def test_the_text_is_what_the_constraint_allows(kind, data, smol, tmp_path):
             assert (
                 len(answer.token_ids) < len(answer.text) * 0.6
             )  # forced text has its usual tokens
-        assert (
-            gen.generate(["" if kind != "byte_level" else "a"], GenArgs(choices=["  a"]))[0].text
-            == "  a"
-        )
+        prompt = "a" if kind == "byte_level" else ""
+        for constraint in ({"choices": ["  a"]}, {"regex": "  a"}):
+            assert gen.generate([prompt], GenArgs(**constraint))[0].text == "  a"

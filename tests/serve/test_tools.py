@@ -21,6 +21,7 @@ from tests.text.helpers import TOOL_TEMPLATES, TOOLS, assistant, edit_json, resu
 TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
 HI = [user("hi")]
 EOS, OPEN, CLOSE, CALL = 2, 259, 260, 261
+STRICT = {"name": "f", "strict": True}
 THINKING = {OPEN: 9.0, CLOSE: 4.0}
 ARGUMENTS = ['{"city": "Oslo"}', '{"city": "北京"}', '{"on": true}', '{"on": false}']
 
@@ -59,9 +60,16 @@ def test_a_cut_call_says_length_whatever_cut_it(gen):
         assert (answer.text, answer.tool_calls, answer.finish_reason) == ("", None, "length")
 
 
-@pytest.mark.parametrize("start", ["", "<think>\n"])
-def test_a_constraint_follows_the_reasoning(gen, start):
-    settings = args(choices=["yes", "no"], separate_reasoning=True, logit_bias=THINKING, n=4)
+@pytest.mark.parametrize(
+    ("start", "constraint"),
+    [
+        ("", {"regex": "yes|no"}),
+        ("<think>\n", {"regex": "yes|no"}),
+        ("<think>\n", {"choices": ["yes", "no"]}),
+    ],
+)
+def test_a_constraint_follows_the_reasoning(gen, start, constraint):
+    settings = args(separate_reasoning=True, logit_bias=THINKING, n=4, **constraint)
     answers = gen.chat([HI], settings, chat_template_kwargs={"start": start})
     assert {answer.text for answer in answers} <= {"yes", "no"}
     assert all(CLOSE in answer.token_ids for answer in answers)
@@ -145,7 +153,7 @@ def test_reasoning_on_the_route_of_raw_prompts(server):
         ({"guided_json": {"type": "array", "contains": {"const": 1}}}, "contains"),
         ({"guided_json": 5}, "json_schema"),
         ({"tools": TOOLS, "guided_choice": ["a"]}, "JSON schema"),
-        ({"tools": [{"function": {"name": "f", "parameters": {"not": {}}}}]}, "tool 'f'"),
+        ({"tools": [{"function": STRICT | {"parameters": {"not": {}}}}]}, "tool 'f'"),
         ({"add_generation_prompt": False}, "add_generation_prompt"),
     ],
 )

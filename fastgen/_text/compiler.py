@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 # The steps that a lexer may take for one mask. They are far apart, so that no mask that is too
 # much for a sample's own lexer passes on the shared one, thanks to the work of other samples.
 SHARED_FUEL, OWN_FUEL = 200_000, 2_000_000
+ROW_ITEMS = 5000  # enough for the most optional properties that an object may have
 
 
 class Compiled:
@@ -112,7 +113,9 @@ class Compiler:
 
         with self._building:
             tokenizer = self._tokenizer
-        limits = LLParserLimits(step_lexer_fuel=fuel, verbose_errors=False)
+        limits = LLParserLimits(
+            step_lexer_fuel=fuel, max_items_in_row=ROW_ITEMS, verbose_errors=False
+        )
         return on_deep_stack(LLMatcher, tokenizer, source, log_level=0, limits=limits)
 
     @cached_property

@@ -7,17 +7,14 @@ tokens and no draft. What happens on that lexer is the same in any batch, and is
 
 import time
 from collections.abc import Collection, Sequence
-from typing import Literal
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import Literal, TypeAlias
 
 from fastgen._text.compiler import Compiled
 from fastgen._text.parse_state import GrammarFailure, OpenNumber, ParseState, allows, forbid
 from fastgen._text.pieces import Mask
 from fastgen.results import ToolCall
 
-Masks = NDArray[np.uint32]  # [rows, words]. A set bit allows a token
+Masks: TypeAlias = Mask  # [rows, words]
 _ALL = 2**32 - 1
 
 

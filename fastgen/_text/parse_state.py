@@ -5,8 +5,6 @@ import re
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
-import numpy as np
-
 from fastgen._text.lark import one_line
 from fastgen._text.pieces import Mask, Pieces, signalled
 from fastgen._text.schemas.repeats import Repeats
@@ -113,7 +111,7 @@ class ParseState:
         mask, pieces = self.mask(), self._lexer.pieces
         ends = mask & pieces.number_ends
         is_in_string = (mask & pieces.quotes).any()
-        if is_in_string or not ends.any() or np.array_equal(ends, mask):
+        if is_in_string or not ends.any() or (ends == mask).all():
             return None
         return OpenNumber(first=mask | ~pieces.digits, kept=mask, second=ends)
 
@@ -135,6 +133,8 @@ class ParseState:
         return self._matcher.is_accepting()
 
     def _grammar_mask(self) -> Mask:
+        import numpy as np
+
         words = -(-len(self._lexer.pieces.texts) // 32)
         if forced := self.forced():
             mask = np.zeros(words, np.uint32)
@@ -158,7 +158,7 @@ class ParseState:
         mask = mask.copy()
         for token in (token for text in banned for token in pieces.beginning_with(text)):
             forbid(mask, token)
-        count = int(np.unpackbits(mask.view(np.uint8)).sum(dtype=np.int64))
+        count = int.from_bytes(mask.tobytes()).bit_count()
         is_free_string = count > len(pieces.texts) // 4  # which can always go another way
         if is_free_string or not depth:
             return mask
@@ -190,7 +190,7 @@ def allows(mask: Mask, token: int) -> bool:
 
 
 def forbid(mask: Mask, token: int) -> None:
-    mask[token // 32] &= ~np.uint32(1 << token % 32)
+    mask[token // 32] &= 0xFFFFFFFF ^ (1 << token % 32)
 
 
 def cause_of(matcher: "LLMatcher") -> str:

@@ -2,14 +2,16 @@
 
 from bisect import bisect_left
 from functools import cached_property
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import TYPE_CHECKING, TypeAlias
 
 from fastgen._text.vocabulary import Vocabulary
 from fastgen.errors import RequestError
 
-Mask = NDArray[np.uint32]  # [words]. A set bit allows a token
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+Mask: TypeAlias = "NDArray[np.uint32]"  # [words]. A set bit allows a token
 FORCED_CHARACTERS = 2048  # of a longer forced text, only this much is tokenized at a time
 signalled: list[BaseException] = []  # what struck while llguidance called our tokenizer
 
@@ -75,6 +77,8 @@ class Pieces:
         return self._mask_of(b'"')
 
     def _mask_of(self, first_bytes: bytes) -> Mask:
+        import numpy as np
+
         flags = [bool(text) and text[0] in first_bytes for text in self.texts]
         padded = np.pad(flags, (0, -len(flags) % 32))
         return np.packbits(padded, bitorder="little").view(np.uint32)

@@ -57,6 +57,9 @@ def test_inner_objects_take_any_order_too(prompter):
 
 def test_more_arguments_than_a_rule_has_bits(prompter):
     names = [f"p{index}" for index in range(80)]
+    for required in ([], names[:64]):
+        grammar = of_tool(prompter, record(*required, **dict.fromkeys(names[:64], WHOLE)))
+        assert takes(grammar, dict.fromkeys(reversed(names[:64]), 1))
     grammar = of_tool(prompter, record("p79", **dict.fromkeys(names, WHOLE)))
     assert takes(grammar, dict.fromkeys(reversed(names), 1)) and not takes(grammar, {"p70": 1})
     grammar = of_tool(prompter, record(*names, **dict.fromkeys(names, WHOLE)))

@@ -14,7 +14,7 @@ from tests import tiny
 from tests.constraints.test_engine import MIXED, PROMPTS, args
 from tests.engine.helpers import LIKE_A_GPU, assert_idle, bits, build, byte_ids, ids, joined
 
-BRANCHES = "\n| ".join(f'"x" "{i}" | "y" "{i}" | "z" "{i}"' for i in range(700))
+BRANCHES = "\n| ".join(" | ".join(f'"{c}" "{i}"' for c in "stuvwxyz") for i in range(700))
 FAILING = {
     "too many ways": f"start: /[ab]/ /[ab]/ wide\nwide: {BRANCHES}",
     "endless": 'start: "b" | "a" more\nmore: "(" more ")"',

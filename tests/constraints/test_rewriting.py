@@ -228,3 +228,8 @@ def test_too_many_combinations_are_refused(prompter):
     schema = {"allOf": [{"anyOf": [{"minimum": i}, {"maxLength": i}]} for i in range(40)]}
     with pytest.raises(RequestError, match="too many parts"):
         compiled(prompter, json_schema=schema)
+
+
+def test_the_most_properties_may_all_be_optional(prompter):
+    grammar = compiled(prompter, json_schema=record(**{f"p{i}": WHOLE for i in range(1000)}))
+    assert admits(grammar, {"p0": 1, "p1": 2, "p999": 3})

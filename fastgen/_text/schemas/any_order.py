@@ -85,12 +85,13 @@ class _Writer:
     def _object(self, shape: Object) -> str:
         rule, needed = f"members{len(self._lines)}", len(shape.required)
         names = _members(shape)
+        most = shape.most if shape.most is not None and shape.most < len(names) else None
         ending = [f"is_ones([0:{needed}])"] * bool(needed)
         if shape.least > needed:
-            ending.append(f"bit_count_ge(_, {shape.least})")
+            ending.append(f"bit_count_gt(_, {shape.least - 1})")
         has_room = []  # for one more of the optional members
-        if shape.most is not None and needed < len(names):
-            has_room.append(f"bit_count_lt([{needed}:{len(names)}], {shape.most - needed})")
+        if most is not None:
+            has_room.append(f"bit_count_lt([{needed}:{len(names)}], {most - needed})")
 
         members = []
         for bit, name in enumerate(names):
@@ -108,8 +109,7 @@ class _Writer:
         # A comma is allowed only while a member can follow it.
         goes_on = []
         if not shape.has_free_keys and len(names) <= BITS:
-            most = len(names) if shape.most is None else min(shape.most, len(names))
-            goes_on.append(f"bit_count_lt(_, {most})")
+            goes_on.append(f"bit_count_le(_, {(most or len(names)) - 1})")
         self._lines += [
             f"{rule}::_: " + "\n  | ".join(members),
             f'{rule}_more::_: "}}"{_if(ending)}\n  | {self._comma} {rule}::_{_if(goes_on)}',

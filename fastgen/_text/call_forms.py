@@ -101,4 +101,5 @@ def _schema(function: Json) -> str:
     """A function with no parameters takes no arguments."""
     schema = function.get("parameters") or {"additionalProperties": False}
     strict = function.get("strict") is True
-    return json.dumps({"parameters": schema | {"type": "object"}, "strict": strict})
+    always_an_object = {"type": "object", "nullable": False}
+    return json.dumps({"parameters": schema | always_an_object, "strict": strict})

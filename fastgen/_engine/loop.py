@@ -256,7 +256,8 @@ class Engine:
         results, tokens = step.results, step.results[:, 0].tolist()
         row = delivered = prompt_tokens = 0
         for request, first, stop, outputs in step.plan.work:
-            if stop - first > 1 or first < request.prompt_length or not outputs:
+            decodes = stop - first == 1 == outputs and first >= request.prompt_length
+            if request.candidates or not decodes:
                 prompt_tokens += stop - first
             for i in range(row, row + outputs):
                 if not request.takes_results:

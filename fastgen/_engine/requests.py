@@ -4,6 +4,7 @@ import hashlib
 from array import array
 from collections.abc import Callable, Iterator
 from functools import cache
+from itertools import count, repeat
 
 from fastgen._engine.choice import Choice, check_stop_ids
 from fastgen._engine.messages import Ask
@@ -11,7 +12,7 @@ from fastgen._engine.reasoning import Reasoning
 from fastgen._engine.samples import Sample, Transcript
 from fastgen._scheduling.request import Request
 from fastgen._text.guide import Guide
-from fastgen._text.healing import HealingGuide
+from fastgen._text.healing import Healer, HealingGuide
 from fastgen._text.prompts import Prompter
 from fastgen._text.reader import Reader
 from fastgen.config import GenArgs
@@ -58,8 +59,8 @@ class _Text:
         prompt, args = ask.prompt, ask.args
         self._ask, self._healer = ask, prompter.healer
         self._readers = prompter.readers(prompt, args)
-        self.removed = self._removed()
-        self._choice: Choice | None = None
+        self.removed = _removed(ask, prompter.healer)
+        self._choices: Iterator[Choice] | None = None  # one for each sample
         if args.choices is None:
             self._matcher = prompter.matcher(prompt, args)
             return
@@ -72,40 +73,41 @@ class _Text:
                 f"the prompt has {len(prompt.ids)} tokens and a choice up to {tree.height}, "
                 f"and {context} fit: {remedy}"
             )
-        self._matcher, reasoning = None, None
-        if isinstance(reader := self._readers(), Reader):
-            if args.token_healing:
-                raise RequestError("the choice follows the reasoning: drop token_healing")
+        reader = self._readers()
+        if not isinstance(reader, Reader):
+            self._matcher, self._choices = None, repeat(Choice(tree, longest, None))
+        elif args.token_healing:
+            raise RequestError("the choice follows the reasoning: drop token_healing")
+        else:
             reasoning = Reasoning(prompter.vocabulary, reader.first_stage)
             self._matcher = prompter.matcher(prompt, Reasoning.settings(args))
-        self._new_choice = lambda: Choice(tree, longest, reasoning)
-        self._choice = None if reasoning else self._new_choice()
+            self._choices = (Choice(tree, longest, reasoning) for _ in count())
 
     def attach(self, request: Request) -> None:
-        args = self._ask.args
         request.removed = self.removed
         request.watcher = Transcript(self._readers, len(self._healer.text(self.removed)))
-        if args.choices is not None:
-            request.choice = self._choice or self._new_choice()
-            request.choice.samples.append(request)
-            request.choosing = self._choice is not None
-        if not request.choosing and (self._matcher or args.min_tokens or self.removed):
-            ends = request.stop_ids | self._ask.prompt.stop_ids
-            guide = Guide(self._matcher, args.min_tokens, ends)
-            request.guide = (
-                HealingGuide(self._healer, self.removed, guide) if self.removed else guide
+        if self._choices:
+            request.choice = choice = next(self._choices)
+            choice.samples.append(request)
+            request.choosing = choice.reasoning is None
+        min_tokens = self._ask.args.min_tokens
+        if not request.choosing and (self._matcher or min_tokens or self.removed):
+            request.guide = guide = Guide(
+                self._matcher, min_tokens, request.stop_ids | self._ask.prompt.stop_ids
             )
+            if self.removed:
+                request.guide = HealingGuide(self._healer, self.removed, guide)
 
-    def _removed(self) -> list[int]:
-        """The tokens at the prompt's end that the model writes again."""
-        ask = self._ask
-        if not ask.args.token_healing:
-            return []
-        if ask.score_from is not None:
-            raise RequestError("an echo scores the prompt's own tokens: drop token_healing")
-        if ask.prompt.calling:
-            raise RequestError("a tool call starts where the prompt ends: drop token_healing")
-        return ask.prompt.ids[self._healer.kept(ask.prompt.ids) :]
+
+def _removed(ask: Ask, healer: Healer) -> list[int]:
+    """The tokens at the prompt's end that the model writes again."""
+    if not ask.args.token_healing:
+        return []
+    if ask.score_from is not None:
+        raise RequestError("an echo scores the prompt's own tokens: drop token_healing")
+    if ask.prompt.calling:
+        raise RequestError("a tool call starts where the prompt ends: drop token_healing")
+    return ask.prompt.ids[healer.kept(ask.prompt.ids) :]
 
 
 @cache

@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING
 
-import numpy as np
-from numpy.typing import NDArray
-
 from fastgen._text.vocabulary import Vocabulary
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # `--help` imports this module, and must not wait for numpy
+    import numpy as np
+    from numpy.typing import NDArray
+
     from fastgen._text.guide import Guide
 
 MOST_TOKENS = 8  # that are taken off a prompt
@@ -44,11 +44,11 @@ class Healer:
         return kept
 
     @cached_property
-    def _sorted(self) -> tuple[list[bytes], NDArray[np.int64]]:
+    def _sorted(self) -> tuple[list[bytes], list[int]]:
         """The texts of all tokens in order, and their ids."""
         texts = [self._vocabulary.bytes_of(token) for token in range(self._rows)]
         ids = sorted(range(self._rows), key=texts.__getitem__)
-        return [texts[token] for token in ids], np.array(ids)
+        return [texts[token] for token in ids], ids
 
     def _starting(self, text: bytes) -> slice:
         """Where the tokens that begin with `text` lie in `_sorted`."""
@@ -62,11 +62,13 @@ class Healer:
         found = self._starting(text)
         return found.start < found.stop and texts[found.stop - 1] != text
 
-    def _mask(self, owed: bytes, original: int | None) -> NDArray[np.uint32]:
+    def _mask(self, owed: bytes, original: int | None) -> "NDArray[np.uint32]":
         """The tokens that cover `owed`, the `original` one, and any that leaves just a last space.
 
         Other starts of `owed` would cut it as the tokenizer never does, which misleads the model.
         """
+        import numpy as np
+
         texts, ids = self._sorted
         allowed = np.zeros(-(-self._rows // 32) * 32, np.bool_)
         allowed[ids[self._starting(owed)]] = True
@@ -100,7 +102,7 @@ class HealingGuide:
         return index < self._longest or self._inner.limits(index)
 
     def fill(
-        self, masks: NDArray[np.uint32], index: int, drafts: Sequence[int], deadline: float
+        self, masks: "NDArray[np.uint32]", index: int, drafts: Sequence[int], deadline: float
     ) -> int:
         self._inner.fill(masks, index, drafts, deadline)
         for offset, mask in enumerate(masks[: max(self._longest - index, 0)]):

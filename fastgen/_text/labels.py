@@ -6,15 +6,18 @@ A label's probability is the sum over its spellings, less that of the spellings 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import TYPE_CHECKING
 
 from fastgen._base import checks
 from fastgen._text.vocabulary import Vocabulary
 from fastgen.errors import RequestError
 
-KEPT_TREES = 32
+if TYPE_CHECKING:  # `--help` imports this module, and must not wait for numpy
+    import numpy as np
+    from numpy.typing import NDArray
+
+KEPT_TREES, KEPT_LARGE_TREES = 32, 4
+LARGE = 16_384  # characters of labels. The largest trees take hundreds of megabytes
 ROOT = 0
 
 
@@ -42,6 +45,8 @@ class LabelTree:
 
     def __init__(self, labels: list[str], spellings: list[tuple[int, list[int]]]) -> None:
         """`spellings` pairs a label's index with tokens. The labels as given come first."""
+        import numpy as np
+
         self.labels = labels
         self.children: list[dict[int, int]] = [{}]
         self.tokens, self._parents = [-1], [ROOT]
@@ -69,8 +74,10 @@ class LabelTree:
             node = self._parents[node]
         return tokens[::-1]
 
-    def likelihoods(self, reached: NDArray[np.float64]) -> NDArray[np.float64]:
+    def likelihoods(self, reached: "NDArray[np.float64]") -> "NDArray[np.float64]":
         """Each label's log-probability, from that of reaching each node."""
+        import numpy as np
+
         spellings = reached[self._ends]
         going_on = np.zeros(len(spellings))
         labels = np.full(len(self.labels), -np.inf)
@@ -115,22 +122,24 @@ class Labels:
 
     def __init__(self, vocabulary: Vocabulary, rows: int) -> None:
         self._vocabulary, self._rows = vocabulary, rows
-        self._tree = lru_cache(KEPT_TREES)(self._build)
+        self._small = lru_cache(KEPT_TREES)(self._build)
+        self._large = lru_cache(KEPT_LARGE_TREES)(self._build)
 
     def tree(self, choices: Sequence[str], removed: list[int]) -> tuple[LabelTree, list[int]]:
         """The tree of `choices`, after the text of the tokens that healing `removed` from a prompt.
 
         Also returns those tokens, less the first ones that no spelling would change.
         """
+        build = self._large if sum(map(len, choices)) > LARGE else self._small
         for start in range(len(removed)):
             try:
                 before = b"".join(map(self._vocabulary.bytes_of, removed[start:])).decode()
             except UnicodeDecodeError:
                 continue
-            tree = self._tree(tuple(choices), before)
+            tree = build(tuple(choices), before)
             if list(tree.children[ROOT]) != [removed[start]]:
                 return tree, removed[start:]
-        return self._tree(tuple(choices), ""), []
+        return build(tuple(choices), ""), []
 
     def _build(self, choices: tuple[str, ...], before: str) -> LabelTree:
         labels = list(dict.fromkeys(choices))

@@ -280,7 +280,7 @@ def test_an_interrupt_anywhere_changes_no_other_choice(folder, solo):
     args = choosing(["12", "34"], logprobs=1)
     (wanted,) = solo.generate([ids(15)], args)
     with build(folder, ops=LIKE_A_GPU) as gen:
-        for at in count(0, 7):
+        for at in count(0, 23):
             gen._core.engine._recover()  # an empty cache, so that each round takes the same path
             with gen._session(lambda: gen._asks([ids(15)], gen._raw, args)) as bystander:
                 assert not bystander.turn().updates

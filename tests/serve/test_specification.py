@@ -166,7 +166,7 @@ def test_roles_go_out_in_order_and_not_before_a_token_shows(server):
         piece = Piece(
             text=text, token_ids=[5], finish_reason=None, logprobs=None, top_logprobs=None
         )
-        update = Mock(Update, index=index, piece=piece, cached_tokens=0)
+        update = Mock(Update, index=index, piece=piece, prompt_tokens=9, cached_tokens=0)
         return [(choice["index"], choice["delta"]) for choice in writer.streamed_choices(update)]
 
     role = {"role": "assistant", "content": "", "refusal": None}

@@ -29,11 +29,13 @@ _KEY = re.compile(
     r"\.lora_(?P<side>[AB])(?:\.[^.]+)?\.weight"  # a raw state dict has the adapter's name too
 )
 _EXPERTS = re.compile(r"\.(experts|block_sparse_moe|mlp\.gate)\.")
-_CHOICES = {
-    "peft_type": ("LORA",),
-    # The others, such as PiSSA, OLoRA and LoftQ, train against base weights that they altered.
-    "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal", "mica", "nora"),
-}
+# Ways to draw A and B that leave the base weights alone, in PEFT and in its forks. The others, such
+# as PiSSA, OLoRA and LoftQ, train against base weights that they altered.
+_PLAIN_INITIALIZER = re.compile(
+    r"true|false|default|eva|orthogonal|mica|nora|gaussian|random|zeros?|normal|uniform"
+    r"|(kaiming|xavier|glorot|he|lecun)([-_](normal|uniform))?",
+    re.IGNORECASE,
+)
 _IMPLEMENTED = {
     "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern",
     "target_modules", "exclude_modules", "layers_to_transform", "layers_pattern",
@@ -138,9 +140,10 @@ def _read_config(folder: Path) -> Config:
 def _checked(config: Config) -> Config:
     if config.values.get("target_parameters"):
         config.require("target_parameters", remedy=_NO_EXPERTS)
-    for key, choices in _CHOICES.items():
-        config.require(key, *choices, remedy=_MERGE)
-    known = {*_CHOICES, *_IMPLEMENTED, *_HARMLESS, *_SHOWN_BY_TENSORS}
+    config.require("peft_type", "LORA", remedy=_MERGE)
+    if not _PLAIN_INITIALIZER.fullmatch(str(config.values.get("init_lora_weights", True))):
+        config.require("init_lora_weights", remedy=_MERGE)
+    known = {"peft_type", "init_lora_weights", *_IMPLEMENTED, *_HARMLESS, *_SHOWN_BY_TENSORS}
     config.require_off(config.values.keys() - known, _MERGE)
     return config
 

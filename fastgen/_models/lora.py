@@ -1,8 +1,6 @@
 """LoRA adapters, stacked so that each token of a batch can pick its own."""
 
 import logging
-import os
-import re
 import secrets
 import zlib
 from collections.abc import Mapping, Sequence
@@ -18,12 +16,13 @@ from fastgen._backends.reference import Backend
 from fastgen._base import checks
 from fastgen._checkpoint import hub, peft
 from fastgen._checkpoint.model_args import ModelArgs
+from fastgen._checkpoint.model_names import other_model, same_model
 from fastgen._distributed.ranks import Ranks
 from fastgen._models.sharding import Shard, ShardSpec, layer_specs
+from fastgen.errors import CheckpointError
 
 log = logging.getLogger("fastgen")
 RANK_STEP = 16  # ranks are padded with zeros to a multiple of this, which changes no result
-_GGUF_ENDING = re.compile(r"(-gguf)?([-.]\w+(-\d+-of-\d+)?\.gguf|:.*)?$")  # the type's name too
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,12 +48,9 @@ def load(
             return Adapter(peft.copy_adapter(path, args), secrets.token_bytes(16))
         folder = hub.locate_adapter(path, progress=progress)
         adapter = Adapter(peft.read_adapter(folder, args), secrets.token_bytes(16))
-        # An adapter holds nothing of its base but the shapes and a name. Copies, mirrors and
-        # quantized releases rename a model, so another name is grounds only for a warning.
         base = peft.base_model(folder)
-        if ranks.rank == 0 and base and model and _short_name(base) != _short_name(model):
-            advice = "it fits, but is of use only if they have the same weights"
-            log.warning("the adapter %s was made for %s, not %s: %s", name, base, model, advice)
+        if base and model and not same_model(base, model):
+            _refuse_or_warn(name, folder, base, model, ranks)
         return adapter
 
     adapters = ranks.together(lambda: {name: read(name, path) for name, path in paths.items()})
@@ -66,11 +62,17 @@ def load(
     return adapters
 
 
-def _short_name(model: str) -> str:
-    """The last part of an id, of a path, or of the id whose download the path is."""
-    cached = re.search(r"models--[^/]+?--([^/]+)/snapshots/", model)
-    name = (cached[1] if cached else Path(os.path.abspath(model)).name).lower()
-    return _GGUF_ENDING.sub("", name)
+def _refuse_or_warn(name: str, folder: Path, base: str, model: str, ranks: Ranks) -> None:
+    """An adapter holds nothing of its base but the shapes and a name."""
+    if other_model(base, model):
+        raise CheckpointError(
+            f"the adapter {name} was made for {base}, not {model}: load that model, or if these "
+            f"are meant to go together, remove base_model_name_or_path from "
+            f"{folder / hub.ADAPTER_CONFIG}"
+        )
+    if ranks.rank == 0:  # a folder on disk may have any name
+        advice = "it fits, but is of use only if they have the same weights"
+        log.warning("the adapter %s was made for %s, not %s: %s", name, base, model, advice)
 
 
 def stack(

@@ -14,6 +14,7 @@ from fastgen._checkpoint import open_checkpoint, read_args
 from fastgen._checkpoint.peft import read_adapter
 from fastgen._checkpoint.quantizing import quantized
 from tests import tiny
+from tests.checkpoint.helpers import edit_json
 from tests.engine.helpers import BACKENDS, build, greedy
 from tests.models.helpers import (
     CONFIG,
@@ -39,7 +40,7 @@ KINDS = {
     "expression": {"target_modules": r".*\.1\.mlp\..*_proj", "exclude_modules": ["up_proj"]},
     "keys that change nothing": {"bias": "all", "modules_to_save": ["score"], "task_type": None},
     "dropout": {"lora_dropout": 0.5, "fan_in_fan_out": True},
-    **{i: {"init_lora_weights": i} for i in ("gaussian", "orthogonal", "mica", "nora")},
+    **{i: {"init_lora_weights": i} for i in ("gaussian", "Gaussian", "orthogonal", "mica", "nora")},
 }
 
 
@@ -171,3 +172,11 @@ def test_a_trained_model(smol, tmp_path):
         tokens = gen.tokenizer.encode("The lighthouse keeper climbed the stairs every evening.")
         tuned, base = (gen.score([tokens], args=GenArgs(adapter=a))[0] for a in ("a", None))
     assert gap(tuned, peft_scores(model, tmp_path, tokens)) < 5e-3 < 0.1 < gap(tuned, base)
+
+
+@pytest.mark.parametrize("initializer", ["true", "kaiming_uniform", "Xavier"])
+def test_a_forks_plain_initializer_changes_nothing(folder, model, tmp_path, initializer):
+    expected = peft_scores(model, save_adapter(model, tmp_path))
+    edit_json(tmp_path / "adapter_config.json", init_lora_weights=initializer)
+    with build(folder, lora={"a": tmp_path}) as gen:
+        assert gap(scores(gen, "a"), expected) < 5e-3

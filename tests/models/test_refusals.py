@@ -8,6 +8,7 @@ import torch
 
 from fastgen import CheckpointError, ConfigError, GenArgs, RequestError
 from fastgen._checkpoint import peft as reader
+from fastgen._checkpoint.model_names import other_model
 from tests import tiny
 from tests.engine.helpers import build, greedy
 from tests.models.helpers import CONFIG, WEIGHTS, edit_config, edit_tensors, save_adapter
@@ -133,14 +134,15 @@ def test_an_adapter_for_another_model(folder, tmp_path, no_loading, shape, word)
 @pytest.mark.parametrize(
     ("base", "warned"),
     [
-        ("owner/base-instruct", True),
+        ("owner/another", True),
         ("owner/Base", False),
+        ("unsloth/base-unsloth-bnb-4bit", False),
         ("/elsewhere/base/", False),
         ("/cache/models--owner--base/snapshots/abc", False),
         (None, False),
     ],
 )
-def test_a_base_of_another_name_is_a_warning(gen, spare, caplog, base, warned):
+def test_a_folder_of_another_name_is_a_warning(gen, spare, caplog, base, warned):
     edit_config(spare, base_model_name_or_path=base)
     gen.add_adapter("named", spare)
     assert (f"was made for {base}" in caplog.text) == warned and "named" in gen.adapters
@@ -180,3 +182,31 @@ def test_bad_names(gen, folder, spare):
             call()
     with refused("'a'", "wide, deep", error=RequestError):
         gen.score(["text"], args=GenArgs(adapter="a"))
+
+
+def test_an_adapter_for_the_chat_model_is_refused_on_the_base_model(gen, spare):
+    edit_config(spare, base_model_name_or_path="owner/Base-Instruct")
+    with refused("made for owner/Base-Instruct", "remove base_model_name_or_path"):
+        gen.add_adapter("chat", spare)
+    edit_config(spare, base_model_name_or_path=None)
+    gen.add_adapter("chat", spare)
+    gen.remove_adapter("chat")
+
+
+@pytest.mark.parametrize(
+    ("base", "model", "differs"),
+    [
+        ("meta-llama/Llama-2-7b-hf", "TheBloke/Llama-2-7B-GPTQ", False),
+        ("unsloth/llama-3-8b-Instruct-bnb-4bit", "meta-llama/Meta-Llama-3-8B-Instruct", False),
+        ("Qwen/Qwen3-4B", "bartowski/Qwen_Qwen3-4B-GGUF:Q4_K_M", False),
+        ("meta-llama/Llama-3.1-8B", "RedHatAI/Meta-Llama-3.1-8B-quantized.w4a16", False),
+        ("Qwen/Qwen2.5-7B", "/models/mine", False),
+        ("/data/run-7/merged", "Qwen/Qwen2.5-7B", False),
+        ("meta-llama/Meta-Llama-3-8B", "meta-llama/Llama-3.1-8B", True),
+        ("Qwen/Qwen2.5-7B", "Qwen/Qwen2.5-Coder-7B", True),
+        ("Qwen/Qwen3-4B", "/hub/models--Qwen--Qwen3-4B-Base/snapshots/abc", True),
+        ("google/gemma-2-2b", "/models/gemma-2-2b-it-Q8_0.gguf", True),
+    ],
+)
+def test_which_names_are_surely_of_other_weights(base, model, differs):
+    assert other_model(base, model) == differs

@@ -1,0 +1,45 @@
+"""What the names of two models say about their weights. A name is an id or a path."""
+
+import os
+import re
+from pathlib import Path
+
+from fastgen._base.downloads import REPO
+
+_CACHED = re.compile(r"models--([^/]+?)--([^/]+)/snapshots/")
+_GGUF_ENDING = re.compile(r"([-.]\w+(-\d+-of-\d+)?\.gguf|:.*)$")  # with its type's name
+# Words that mirrors and quantized releases add to a name, or drop from it.
+_PACKAGING = re.compile(
+    r"hf|meta|unsloth|gguf|i1|imat(rix)?|gptq|awq|bnb|nf4|marlin|quantized|dynamic|block|sharded"
+    r"|safetensors|\d+bits?|(int|b?f|fp)\d+|w\d+a\d+|g\d+|\d+g"
+)
+_TUNED = {"instruct", "chat", "it"}
+
+
+def same_model(first: str, second: str) -> bool:
+    return _words(first) == _words(second)
+
+
+def other_model(first: str, second: str) -> bool:
+    """Whether they surely differ: both are published names, or one is the other's chat model."""
+    difference = _words(first) ^ _words(second)
+    are_published = _published(first) and _published(second)
+    return bool(difference) and (bool(are_published) or difference <= _TUNED)
+
+
+def _published(model: str) -> str | None:
+    """The id that `model` is, or is the download of."""
+    if cached := _CACHED.search(model):
+        return "/".join(cached.groups())
+    name = model.partition(":")[0]
+    is_id = re.fullmatch(REPO, name) and not name.endswith(".gguf") and not os.path.exists(name)
+    return name if is_id else None
+
+
+def _words(model: str) -> set[str]:
+    name = Path(os.path.abspath(_published(model) or model)).name.lower()
+    name = _GGUF_ENDING.sub("", name)
+    # A point parts words, but not the digits of a version. llama2 and llama-2 are one name.
+    parts = re.split(r"[-_ ]|(?<!\d)\.|\.(?!\d)", name)
+    kept = (part for part in parts if not _PACKAGING.fullmatch(part))
+    return {word for part in kept for word in re.findall(r"\d[\d.]*[a-z]*|[^\d]+", part)}

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, NoReturn
 from fastgen._base.checks import brief
 from fastgen._base.gguf_header import Entry, Header
 from fastgen._checkpoint.config import MAX_LAYERS, Config, default_head_dim
+from fastgen._checkpoint.ollama import in_usual_terms
 from fastgen.errors import CheckpointError
 
 OTHER_FORMAT = "use the model's safetensors release"
@@ -26,6 +27,7 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
 _IDLE = {"attention.layer_norm_epsilon", "rope.scaling.finetuned", "tensor_data_layout"}
 # Converters also write this for keys that mean something else, and llama.cpp passes over it.
 _IDLE |= {"rope.scaling.yarn_attn_factor", "use_parallel_residual"}
+_IDLE |= {"rope.mrope_section"}  # for images
 Values = dict[str, Any]
 Factors = Mapping[str, list[float]]
 
@@ -43,7 +45,8 @@ class Settings(Config):
                         f"{header.path}: {start}{key} differs by layer: {OTHER_MODEL}"
                     )
                 own[key] = each[0]
-        super().__init__(header.path, own)
+        super().__init__(header.path, in_usual_terms(architecture, own))
+        own = self.values
         # Granite 4 has state space settings even with no such layer, whose tensors are refused.
         self._start, self.unread = start, {k for k in own.keys() - _IDLE if k[:4] != "ssm."}
 
@@ -113,12 +116,15 @@ def _llama(settings: Settings, tensors: Collection[str]) -> Values:
     return {"model_type": "llama"} | _biases(tensors)
 
 
-def _qwen3_moe(settings: Settings, tensors: Collection[str]) -> Values:
+def _qwen3_moe(settings: Settings, tensors: Mapping[str, Entry]) -> Values:
     layers = range(settings.size("block_count"))
+    # Only Ollama's files say whether the experts' weights add up to 1, and they give no width.
+    renormalize = settings.has("norm_top_k_prob") or "norm_top_k_prob" not in settings.values
+    widths = (entry.shape[-1] for name, entry in tensors.items() if ".ffn_down_exps." in name)
     return _experts(settings) | {
         "model_type": "qwen3_moe",
-        "moe_intermediate_size": settings.size("expert_feed_forward_length"),
-        "norm_topk_prob": True,  # as in llama.cpp, whose files do not say
+        "moe_intermediate_size": settings.size("expert_feed_forward_length", next(widths, None)),
+        "norm_topk_prob": renormalize,
         "mlp_only_layers": [i for i in layers if f"blk.{i}.ffn_gate_inp.weight" not in tensors],
         **_biases(tensors),
     }
@@ -185,7 +191,7 @@ def _plain(model_type: str) -> Callable[[Settings, Collection[str]], Values]:
 
 
 class Architecture(NamedTuple):
-    config: Callable[[Settings, Collection[str]], Values]  # what it adds to Llama's shape
+    config: Callable[[Settings, Mapping[str, Entry]], Values]  # what it adds to Llama's shape
     rotates_pairs: bool = False  # whether the rows of Q and K are in Meta's order
 
 
@@ -225,10 +231,7 @@ def config_of(header: Header, tensors: Mapping[str, Entry], factors: Factors) ->
     if (table := tensors.get("token_embd.weight")) is None:
         settings.fail("it has no token_embd.weight: give a whole model")
     if name == "gemma3" and "rope.freq_base" not in settings.values:
-        settings.fail(
-            "it lacks Gemma 3's RoPE settings, as Ollama's own files do: "
-            "use a file that llama.cpp's converter wrote"
-        )
+        settings.fail(f"it lacks Gemma 3's RoPE settings: {AGAIN}")
     layers = len({name.split(".")[1] for name in tensors if name.startswith("blk.")})
     if settings.size("block_count", limit=MAX_LAYERS) != layers:
         settings.invalid("block_count", f"the {layers} layers that have tensors")
@@ -250,7 +253,9 @@ def config_of(header: Header, tensors: Mapping[str, Entry], factors: Factors) ->
     experts = layers * config.get("num_local_experts", 0)
     if experts > min(_MOST_EXPERTS, sum(math.prod(t.shape[:-1]) for t in tensors.values())):
         settings.invalid("expert_count", "as many as the tensors hold")
-    whole_heads = dict.fromkeys(("attention.value_length", "rope.dimension_count"), (head_dim,))
+    whole_heads = dict.fromkeys(
+        ("attention.value_length", "attention.head_dim", "rope.dimension_count"), (head_dim,)
+    )
     neutral = _NEUTRAL | whole_heads
     for key in sorted(settings.unread):
         settings.only(key, *neutral.get(key, (False, "", [])))

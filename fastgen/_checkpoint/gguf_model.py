@@ -25,6 +25,7 @@ from fastgen._checkpoint.gguf_config import (
 from fastgen._checkpoint.hf_config import read_shape
 from fastgen._checkpoint.model_args import ModelArgs
 from fastgen._checkpoint.names import Names, Place
+from fastgen._checkpoint.ollama import VISION_TENSORS
 from fastgen._checkpoint.quantized import Quantized
 from fastgen._checkpoint.tensor_files import Stored, TensorFile
 from fastgen._quantized.ggml import TYPES, common_scheme
@@ -91,11 +92,15 @@ def open_file(path: Path) -> Checkpoint:
 def check_header(header: Header) -> None:
     """Refuses what a model's first file shows to be unusable, without reading any tensor."""
     architecture_of(header)
-    for name, entry in header.tensors.items():
+    for name, entry in _for_text(header).items():
         _check_type(header.path, name, entry)
     if (header.values.get("split.count") or 1) == 1:
         stored = (name for name in ROPE_FACTORS if name in header.tensors)
         config_of(header, header.tensors, {name: [1.0] for name in stored})
+
+
+def _for_text(header: Header) -> dict[str, Entry]:
+    return {name: e for name, e in header.tensors.items() if not name.startswith(VISION_TENSORS)}
 
 
 def _open_parts(first: Header) -> tuple[dict[str, Entry], dict[str, Stored]]:
@@ -110,8 +115,8 @@ def _open_parts(first: Header) -> tuple[dict[str, Entry], dict[str, Stored]]:
                 "from one download, and keep their names, which end as -00001-of-00002.gguf"
             )
         file = TensorFile(path)
-        entries |= header.tensors
-        tensors |= {name: _as_rows(file, name, entry) for name, entry in header.tensors.items()}
+        entries |= (own := _for_text(header))
+        tensors |= {name: _as_rows(file, name, entry) for name, entry in own.items()}
     return entries, tensors
 
 

@@ -67,7 +67,8 @@ def read_shape(path: Path, given: Mapping[str, Any], vocab_size: int | None = No
     settings = rope_settings(config, family.rope_kinds)
     rotary_dim = _rotary_dim(config, settings, family, head_dim)
     rope = read_rope(config, settings, config.number("rope_theta", 1e4), rotary_dim or head_dim)
-    config.values["max_position_embeddings"] = context = context_of(config, settings, rope)
+    context = context_of(config, settings, rope)
+    context = min(context, family.context_limit(config) or context)
     spec = replace(family.spec(config), family=family.model_types[0], rotary_dim=rotary_dim)
     if "layer_types" not in family.defaults:  # it may only repeat what the family has anyway
         kinds = ["sliding_attention" if spec.layer(0).window else "full_attention"]
@@ -145,6 +146,8 @@ def _check_keys(config: Config, family: Family) -> None:
             config.require(key, *neutral)
     own_code = "AutoModel" in str(config.values.get("auto_map"))
     given = config.values
+    if not given.get("use_sliding_window"):  # Qwen's count of layers, which merges carry elsewhere
+        own.add("max_window_layers")
     repeated = (alias for alias, key in _ALIASES.items() if given.get(alias) == given.get(key))
     unknown = given.keys() - {*_READ, *own, *_NEUTRAL, *LENGTHS, *repeated}
     config.require_off(

@@ -10,11 +10,13 @@ from fastgen._checkpoint.spec import Rope, RopeScaling
 LENGTHS = ("max_sequence_length", "max_seq_len", "model_max_length", "seq_length")
 _ORIGINAL = "original_max_position_embeddings"
 _COMMON = {"rope_type", "type", "rope_theta", "partial_rotary_factor"}
+# These share the waves among an image's axes. Text has the same position on every axis.
+_FOR_IMAGES = {"mrope_section", "mrope_interleaved"}
 _LLAMA3 = {"factor", "low_freq_factor", "high_freq_factor", _ORIGINAL}
 _KEYS = {
     **dict.fromkeys(("default", "linear", "dynamic", "llama3"), _LLAMA3),
     "yarn": {"factor", _ORIGINAL, "attention_factor", "beta_fast", "beta_slow", "truncate"}
-    | {"mscale", "mscale_all_dim", "finetuned"},
+    | {"mscale", "mscale_all_dim", "finetuned", "attn_factor", "extrapolation_factor"},
     "longrope": {"factor", _ORIGINAL, "attention_factor", "short_factor", "long_factor"},
 }
 _BASE_CONTEXTS = {5e5: 8_192, 1e6: 16_384}  # of Llama 3 and Code Llama, by RoPE's theta
@@ -36,10 +38,11 @@ def rope_settings(config: Config, kinds: Mapping[str, str]) -> Config:
 def read_rope(config: Config, settings: Config, theta: float, rotary_dim: int = 0) -> Rope:
     key = "rope_type" if "rope_type" in settings.values else "type"
     settings.require(key, *_KEYS)
-    if key not in settings.values and settings.values.keys() - _COMMON:
+    others = settings.values.keys() - _COMMON - _FOR_IMAGES
+    if key not in settings.values and others:
         settings.invalid("rope_type", f"one of {', '.join(_KEYS)}")
     kind = settings.values.get(key, "default")
-    settings.require_off(settings.values.keys() - _COMMON - _KEYS[kind])
+    settings.require_off(others - _KEYS[kind])
     theta = settings.number("rope_theta", theta)
     if kind == "yarn" and theta <= 1:
         settings.fail(f"a rope_theta of {theta:g} gives no waves to stretch: set it above 1")
@@ -91,7 +94,10 @@ def _scaling(config: Config, settings: Config, kind: str, rotary_dim: int) -> Ro
         gain = above / below
     low, high = settings.number("beta_slow", 1), settings.number("beta_fast", 32)
     truncate = "truncate" not in settings.values or settings.flag("truncate")
-    gain = settings.number("attention_factor", gain)
+    settings.require("extrapolation_factor", 1)
+    # YaRN's own code and vLLM read attn_factor, and transformers does not. DeepSeek's Qwen3 has
+    # the one that cancels the gain, which it can only mean to be applied.
+    gain = settings.number("attention_factor", gain * settings.number("attn_factor", 1))
     return RopeScaling("yarn", factor, low, high, original, gain, truncate)
 
 

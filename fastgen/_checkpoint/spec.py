@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+Activation = Literal["silu", "gelu", "gelu_erf", "relu"]  # gelu is the approximation with tanh
+
 
 @dataclass(frozen=True)
 class RopeScaling:
@@ -51,7 +53,7 @@ class ModelSpec:
     family: str = "llama"  # a `model_type`
     layers: tuple[LayerSpec, ...] = (LayerSpec(),)  # repeated, if the model has more
     biases: tuple[str, ...] = ()  # the projections that have one, such as q_proj
-    activation: Literal["silu", "gelu", "relu"] = "silu"
+    activation: Activation = "silu"
     gated: bool = True
     mixture: Mixture | None = None
 

@@ -128,9 +128,8 @@ def test_both_formats_give_one_shape(copy):
     ("base", "change", "phrase"),
     [
         (HF, {"model_type": "falcon"}, "falcon"),
-        (HF, {"hidden_act": "gelu"}, "gelu"),
+        (HF, {"hidden_act": "relu2"}, "relu2"),
         (HF, {"quantization_config": {"quant_method": "hqq"}}, "hqq"),
-        (HF, {"sliding_window": 16}, "sliding_window"),
         (HF, {"rope_interleaved": True}, "rope_interleaved"),
         (HF, {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         (HF, {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),

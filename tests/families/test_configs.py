@@ -72,6 +72,10 @@ def parse(saved, tmp_path_factory):
         ("olmo2", {"layer_types": ["full_attention"] * 2}),
         ("mistral", {"layer_types": ["sliding_attention"] * 2}),
         ("gemma3", {"sliding_window_pattern": None}),
+        ("ministral", {"model_type": "mistral"}),
+        ("olmo2", {"max_window_layers": 28, "use_sliding_window": False}),
+        ("opt", {"learned_embeddings": True, "scale_embeddings": False}),
+        ("qwen3", {"rope_scaling": {"rope_type": "default", "mrope_section": [3, 3, 3]}}),
         ("llama-biases", {"mlp_bias": 1, "text_config": {"hidden_size": 8}}),
     ],
     ids=str,
@@ -80,9 +84,18 @@ def test_keys_that_change_nothing(parse, name, change):
     assert vars(parse(name, **change)) == vars(parse(name))
 
 
-def test_a_llamas_window_is_compared_with_its_stretched_context(parse):
-    with refused("sliding_window"):
-        parse("llama-biases", sliding_window=700, rope_scaling={"type": "linear", "factor": 4})
+def test_a_key_that_changes_nothing_up_to_a_length_caps_the_context_there(parse):
+    stretched = {"rope_scaling": {"type": "linear", "factor": 4}}
+    assert parse("llama-biases", **stretched).max_seq_len == 2800
+    assert parse("llama-biases", **stretched, sliding_window=900).max_seq_len == 900
+    chunks = {"chunk_size": 512, "local_size": 32, "original_max_position_embeddings": 512}
+    for name in ("qwen2", "qwen3", "qwen3-moe"):
+        assert parse(name, dual_chunk_attention_config=chunks).max_seq_len == 480
+
+
+def test_deepseeks_attn_factor_cancels_the_gain_of_yarn(parse):
+    yarn = {"rope_type": "yarn", "factor": 4.0, "attn_factor": 0.8782488562869419}
+    assert parse("qwen3", rope_scaling=yarn).rope_scaling.attention_factor == pytest.approx(1)
 
 
 def test_a_null_window_is_none(parse):
@@ -100,9 +113,10 @@ def test_yarn_that_is_added_to_a_config_stretches_the_context(parse):
         ("qwen2", {"use_mrope": True}),
         ("qwen2", {"layer_types": ["linear_attention"] * 2}),
         ("qwen3", {"partial_rotary_factor": 0.5}),
-        ("mistral", {"layer_types": ["sliding_attention", "full_attention"]}),
+        ("mixtral", {"layer_types": ["sliding_attention", "full_attention"]}),
+        ("qwen2", {"dual_chunk_attention_config": 1}),
         ("gemma3", {"use_bidirectional_attention": True}),
-        ("gemma2", {"hidden_activation": "gelu"}),
+        ("gemma2", {"hidden_activation": "quick_gelu"}),
         ("phi3", {"lm_head_bias": True}),
         ("smollm3", {"no_rope_layers": [1]}),
         ("gpt2", {"add_cross_attention": True}),

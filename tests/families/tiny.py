@@ -44,6 +44,8 @@ NO_ROPE = {k: v for k, v in SHAPE.items() if k not in ("num_key_value_heads", "r
 del NO_ROPE["intermediate_size"]
 
 DYNAMIC = {"rope_scaling": {"type": "dynamic", "factor": 2.0}}
+MISTRAL = {"sliding_window": WINDOW, "head_dim": 10}
+MINISTRAL = {"layer_types": ["full_attention", "sliding_attention"], "hidden_act": "gelu"}
 QWEN = SHAPE | SLIDING | {"max_window_layers": 1}
 QWEN3 = {"head_dim": 18, "attention_bias": True}
 QWEN_EXPERTS = {"num_experts": 19, "num_experts_per_tok": 4, "moe_intermediate_size": 34}
@@ -56,7 +58,8 @@ GPT2 = {"n_inner": 100, "scale_attn_by_inverse_layer_idx": True, "layer_norm_eps
 # By name, the model type and its config.
 VARIANTS = {
     "llama-biases": ("llama", SHAPE | BIASES | DYNAMIC),
-    "mistral": ("mistral", SHAPE | {"sliding_window": WINDOW, "head_dim": 10}),
+    "mistral": ("mistral", SHAPE | MISTRAL),
+    "ministral": ("ministral", SHAPE | MISTRAL | MINISTRAL),
     "qwen2": ("qwen2", QWEN | {"rope_parameters": YARN}),
     "qwen3": ("qwen3", QWEN | QWEN3),
     "gemma2": ("gemma2", SHAPE | GEMMA | {"attn_logit_softcapping": 2.0}),

@@ -52,7 +52,7 @@ def test_idle_settings_of_real_files_change_nothing(path):
 
 
 def test_a_gemma_without_its_rope_is_refused(path):
-    with refused(str(path), "Ollama"):
+    with refused(str(path), "RoPE settings"):
         open_checkpoint(write(path, "gemma3_text", {"gemma3.rope.freq_base": None}))
 
 

@@ -25,7 +25,7 @@ SCHEMES = {
 }
 SCHEMES |= {f"q{bits}_zp": bits for bits in (4, 5, 6, 8)}
 INT8_BY_BYTES = 3
-ACTIVATIONS = {None: 0, "silu": 1, "gelu": 2, "relu": 3}
+ACTIVATIONS = {None: 0, "silu": 1, "gelu": 2, "relu": 3, "gelu_erf": 4}
 
 
 def round_up(count: int, multiple: int) -> int:

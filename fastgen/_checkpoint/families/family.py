@@ -2,17 +2,19 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 from fastgen._checkpoint.config import MAX_LAYERS, Config
-from fastgen._checkpoint.spec import LayerSpec, Mixture, ModelSpec
+from fastgen._checkpoint.spec import Activation, LayerSpec, Mixture, ModelSpec
 
 QKV, MLP = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj", "down_proj")
 ATTENTION = (*QKV, "o_proj")
 ROUTER_TRAINING = dict.fromkeys(("router_aux_loss_coef", "router_jitter_noise"))
-_ACTIVATIONS: dict[str, Literal["silu", "gelu", "relu"]] = {
+_ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu", "swish": "silu", "relu": "relu",
     "gelu_new": "gelu", "gelu_fast": "gelu", "gelu_pytorch_tanh": "gelu",
+    "gelu_python_tanh": "gelu", "gelu_accurate": "gelu",
+    "gelu": "gelu_erf", "gelu_python": "gelu_erf",
 }  # fmt: skip
 
 
@@ -25,6 +27,8 @@ class Family:
     # for each key that Llama lacks. A key that is not here may be refused as unknown.
     defaults: Mapping[str, Any] = field(default_factory=dict)
     keys: Mapping[str, str] = field(default_factory=dict)  # its own, for those of Llama's shape
+    # The length past which a key that we do not implement begins to matter. 0 is no such length.
+    context_limit: Callable[[Config], int] = lambda config: 0
     multimodal: bool = False  # whether its config may lie under `text_config`
     rope_kinds: Mapping[str, str] = field(default_factory=dict)  # what its own names mean
 
@@ -38,7 +42,7 @@ class Family:
     skipped: str = "(?!)"  # matches the tensors that text has no use for
 
 
-def activation(config: Config, key: str) -> Literal["silu", "gelu", "relu"]:
+def activation(config: Config, key: str) -> Activation:
     config.require(key, *_ACTIVATIONS)
     if key not in config.values:
         config.invalid(key, "the activation's name")

@@ -1,17 +1,27 @@
-"""Mistral: Llama with a sliding window."""
+"""Mistral: Llama with a sliding window, which Ministral has in only some of its layers."""
 
 from fastgen._checkpoint.config import Config
-from fastgen._checkpoint.families.family import Family, one_window
-from fastgen._checkpoint.spec import ModelSpec
+from fastgen._checkpoint.families.family import Family, activation, sliding
+from fastgen._checkpoint.spec import LayerSpec, ModelSpec
 
 
 def _spec(config: Config) -> ModelSpec:
-    return ModelSpec(layers=one_window(config))
+    window = config.index("sliding_window")
+    return ModelSpec(
+        layers=tuple(LayerSpec(window * slides) for slides in sliding(config, lambda _: True)),
+        activation=activation(config, "hidden_act"),
+    )
 
 
 FAMILY = Family(
     title="Mistral",
-    model_types=("mistral",),
+    model_types=("mistral", "ministral"),
     spec=_spec,
-    defaults={"sliding_window": 4096, "num_key_value_heads": 8, "max_position_embeddings": 131_072},
+    defaults={
+        "sliding_window": 4096,
+        "layer_types": None,
+        "hidden_act": "silu",
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 131_072,
+    },
 )

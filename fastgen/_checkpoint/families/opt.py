@@ -7,6 +7,7 @@ from fastgen._checkpoint.spec import LayerSpec, ModelSpec
 
 def _spec(config: Config) -> ModelSpec:
     config.require("layer_norm_elementwise_affine", True)
+    config.require("learned_embeddings", True)  # Galactica's, which nothing reads
     before, dim = config.flag("do_layer_norm_before"), config.size("hidden_size")
     embedding_dim = config.size("word_embed_proj_dim", dim)
     return ModelSpec(
@@ -33,6 +34,7 @@ FAMILY = Family(
         "rms_norm_eps": 1e-5,
         "tie_word_embeddings": True,
         **dict.fromkeys(("word_embed_proj_dim", "layer_norm_elementwise_affine")),
+        "learned_embeddings": None,
     },
     keys={"intermediate_size": "ffn_dim"},
     names={

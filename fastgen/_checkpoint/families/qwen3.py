@@ -15,6 +15,7 @@ FAMILY = Family(
     title="Qwen3",
     model_types=("qwen3",),
     spec=_spec,
+    context_limit=qwen2.context_limit,
     defaults={
         **qwen2.FAMILY.defaults,
         "head_dim": 128,

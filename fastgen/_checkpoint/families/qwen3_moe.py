@@ -1,6 +1,7 @@
 """Qwen3 with experts, in all of its layers or in some."""
 
 from fastgen._checkpoint.config import Config
+from fastgen._checkpoint.families import qwen2
 from fastgen._checkpoint.families.family import (
     ROUTER_TRAINING,
     Family,
@@ -32,12 +33,14 @@ FAMILY = Family(
     title="Qwen3-MoE",
     model_types=("qwen3_moe",),
     spec=_spec,
+    context_limit=qwen2.context_limit,
     defaults={
         "sliding_window": 4096,
         "use_sliding_window": False,
         "max_window_layers": None,
         "attention_bias": False,
         "use_qk_norm": None,
+        "dual_chunk_attention_config": None,
         "num_experts": 128,
         "num_local_experts": None,
         "num_experts_per_tok": 8,

@@ -3,14 +3,14 @@
 What is made in inference mode cannot be written to outside it, and autocast changes results.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import wraps
 from typing import ParamSpec, TypeVar
 
 import torch
 
-P, T = ParamSpec("P"), TypeVar("T")
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 def any_on() -> bool:
@@ -28,9 +28,3 @@ def outside(function: Callable[P, T]) -> Callable[P, T]:
             return function(*args, **kwargs)
 
     return guarded
-
-
-@contextmanager
-def all_off() -> Iterator[None]:
-    with torch._C._InferenceMode(False), torch._C._DisableAutocast():
-        yield

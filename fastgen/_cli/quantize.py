@@ -8,7 +8,7 @@ from fastgen._base import checks
 from fastgen._base.options import CHOICES, HIGHEST, Options
 from fastgen._bench.perplexity import TOKENS, WINDOWS, first_windows, perplexity
 from fastgen._cli import flags
-from fastgen._text.load import decode_file, tokenizer_files
+from fastgen._text.load import decode_file, load_vocabulary, tokenizer_files
 from fastgen.errors import ConfigError
 
 _SCORING = {"windows", "window_tokens", "device", "dtype", "backend", "deterministic"}
@@ -58,7 +58,8 @@ def run(given: argparse.Namespace) -> int:
         selection.pick_device(scoring.get("device"), scoring.get("backend", "auto"))
     if given.threads:
         torch.set_num_threads(given.threads)
-    folder = locate(given.model, given.revision)
+    read_tokenizer = None if given.tokenizer_path else load_vocabulary
+    folder = locate(given.model, given.revision, read_tokenizer=read_tokenizer)
     path = None if given.tokenizer_path is None else Path(given.tokenizer_path).expanduser()
     with open_checkpoint(folder) as checkpoint:
         args = checkpoint.args

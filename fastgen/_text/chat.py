@@ -90,8 +90,9 @@ class ChatFormat:
     @cached_property
     def _family_format(self) -> Callable[[Vocabulary, list[Message], str], Pieces]:
         is_metas = has_metas_format(self._folder, self._tokenizer, self._tokenizer_named)
+        # Mistral, Phi-3 and SmolLM3 have Llama's vocabularies too, but other formats.
         if is_metas and model_type(self._folder) == "llama":
-            return family_format(self._vocabulary, True)
+            return family_format(self._vocabulary)
         beside = "" if is_gguf(self._folder) else "put its chat_template.jinja beside it, "
         raise RequestError(
             f"this model has no chat template: {beside}name a tokenizer that has one with "

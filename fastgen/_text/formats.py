@@ -14,12 +14,9 @@ from fastgen.errors import RequestError
 _LLAMA3_MARKS = ("<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>")
 
 
-def family_format(
-    vocabulary: Vocabulary, is_llama: bool
-) -> Callable[[Vocabulary, list[Message], str], Pieces]:
+def family_format(vocabulary: Vocabulary) -> Callable[[Vocabulary, list[Message], str], Pieces]:
     """The format of the Llama that uses this vocabulary."""
-    # Mistral, Phi-3 and SmolLM3 have such vocabularies too, but other formats.
-    control = vocabulary.control if is_llama else {}
+    control = vocabulary.control
     if all(mark in control for mark in _LLAMA3_MARKS) and vocabulary.bos_id >= 0:
         return _llama3
     if vocabulary.implies_space and "<s>" in control and "</s>" in control:

@@ -16,6 +16,7 @@ from fastgen import FastGen, FastGenError, GenArgs, RequestError
 from fastgen._openai.model import Refusal
 from fastgen._serve import frames
 from fastgen.client import ModelClient
+from tests import tiny
 from tests.distributed.launch import free_port
 from tests.serve.conftest import SETTINGS
 from tests.serve.helpers import NAME, Local, save_adapter
@@ -290,3 +291,13 @@ def test_our_client_says_when_no_server_is_there():
     assert not client.test()
     with pytest.raises(FastGenError, match="--zmq"):
         client.generate("hi")
+
+
+def test_a_sample_that_fails_ends_with_its_cause(tmp_path):
+    model = tiny.build_hf(tmp_path)
+    model.model.embed_tokens.weight[IDS[-1]] = float("nan")
+    model.save_pretrained(tmp_path)
+    with FastGen.build(tmp_path, **SETTINGS) as gen, Local(gen) as server:
+        with pytest.raises(FastGenError, match="NaN"):
+            server.zmq().generate(IDS)
+        assert server.zmq().generate(IDS[:-1], max_new_tokens=4, suppress_tokens=IDS)

@@ -9,7 +9,7 @@ from typing import Literal
 from fastgen._base.checks import brief
 from fastgen._text.deep_stack import on_deep_stack
 from fastgen._text.gbnf.writing import to_lark
-from fastgen._text.lark import literal
+from fastgen._text.lark import complaint_about, literal
 from fastgen._text.schemas import any_order, reading, writing
 from fastgen._text.schemas.branches import Unenforceable
 from fastgen._text.schemas.repeats import may_repeat
@@ -48,14 +48,12 @@ def of_settings(args: GenArgs) -> Grammar | None:
 @lru_cache(maxsize=256)
 def of_arguments(function: str) -> Grammar:
     """From the JSON of a tool's `parameters` and `strict`. Only a strict one can be refused."""
-    from llguidance import LLMatcher
-
     given = json.loads(function)
     if given["strict"]:
         return _in_any_order(given["parameters"], strict=True)
     try:
         grammar = _in_any_order(given["parameters"], strict=False)
-        if not on_deep_stack(LLMatcher.validate_grammar, grammar.source):
+        if not on_deep_stack(complaint_about, grammar.source):
             return grammar
     except Unenforceable:
         pass

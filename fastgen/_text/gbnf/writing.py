@@ -4,19 +4,18 @@ from fastgen._text.deep_stack import on_deep_stack
 from fastgen._text.gbnf.lexemes import safe_lexemes, single_characters
 from fastgen._text.gbnf.simplify import simplified
 from fastgen._text.gbnf.syntax import Chars, Choice, Node, Reference, Repeat, Rules, Token, read
+from fastgen._text.lark import complaint_about
 from fastgen.errors import RequestError
 
 
 def to_lark(text: str) -> str:
-    from llguidance import LLMatcher
-
     try:
         rules = simplified(read(text))
     except RecursionError:
         raise RequestError("the grammar is nested too deeply: give its parts names") from None
     lark = _Writer(rules, safe_lexemes(rules)).lark()
     # llguidance 1.9 trips over some regexes that hold one alternative twice.
-    if on_deep_stack(LLMatcher.validate_grammar, lark).startswith("panic"):
+    if on_deep_stack(complaint_about, lark).startswith("panic"):
         return _Writer(rules, single_characters(rules)).lark()
     return lark
 

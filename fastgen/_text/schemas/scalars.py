@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any, Literal
 
 from fastgen._base.checks import brief
-from fastgen._text.lark import one_line
+from fastgen._text.lark import complaint_about
 from fastgen._text.schemas.branches import KEYWORDS, Branch, Document, Part
 from fastgen._text.schemas.shapes import Json, Scalar
 from fastgen._text.schemas.string_formats import FORMATS
@@ -18,6 +18,7 @@ _EXACT = 2**53  # llguidance holds numbers as doubles
 _WIDEST = 10**18 - 128  # the largest bound that it takes
 _BELOW_ZERO = -1e-9  # it takes -0 for less than 0
 _CHECK_WORK = 5
+_complaint = lru_cache(maxsize=256)(complaint_about)
 
 
 def kind_of(value: Any) -> str:
@@ -231,10 +232,3 @@ def _verdict(document: Document, schema: Json) -> str:
     """Why llguidance refuses a scalar's schema, or nothing."""
     document.spend(_CHECK_WORK)
     return _complaint(json.dumps({"grammars": [{"json_schema": schema}]}))
-
-
-@lru_cache(maxsize=256)
-def _complaint(grammar: str) -> str:
-    from llguidance import LLMatcher
-
-    return one_line(LLMatcher.validate_grammar(grammar))

@@ -269,6 +269,14 @@ def test_quotes_that_could_mean_one_row_or_several_stop_the_file(read, name):
     assert prompts_of(read(name, typed('"' + p.replace('"', '""') + '"' for p in STRAY))) == STRAY
 
 
+@pytest.mark.parametrize("end", ["\n\n", "\n \n", "\t\n"], ids=["blank", "spaces", "last tab"])
+def test_loosely_typed_rows_are_not_joined_by_their_quotes(read, end):
+    content = f'id\tprompt\n1\t"Come in{end}2\tHe is 6 feet 2"{end}'
+    with pytest.raises(ConfigError, match="could be one row"):
+        read("a.tsv", content)
+    assert prompts_of(read("a.tsv", content, quoting="none")) == ['"Come in', 'He is 6 feet 2"']
+
+
 @given(st.lists(st.text('ab ,"\n', min_size=1).filter(lambda cell: cell.strip(" \n"))))
 def test_one_column_from_the_standard_library_is_read_right_or_refused(tmp_path_factory, prompts):
     with (path := tmp_path_factory.mktemp("column") / "a.csv").open("w", newline="") as file:
@@ -292,6 +300,7 @@ def test_without_quoting_a_quote_is_text_in_any_table(read):
         ("a.tsv", 'id\tprompt\n1\t"a\n2"\tb\n', ['"a', "b"]),
         ("a.csv", '"prompt"\n"a\nb"\n', ["a\nb"]),
         ("a.tsv", 'id\tprompt\n1\t"a\nb"\n', ["a\nb"]),
+        ("a.tsv", 'id\tprompt\n1\t"a\n\nb"\n', ["a\n\nb"]),
         ("a.tsv", 'prompt\tid\n"a\nb"\t1\n', ["a\nb"]),
         ("a.tsv", 'id\tprompt\n1\t"Go," she said, "now"\n', ['"Go," she said, "now"']),
     ],

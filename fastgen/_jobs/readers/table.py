@@ -87,6 +87,11 @@ def _as_typed(line: str, mark: str) -> list[str]:
     return [text] if mark == _NONE else text.split(mark)
 
 
+def _is_whole(cells: list[str], width: int) -> bool:
+    """Whether a row has a cell for each name, and no text after those."""
+    return len(cells) >= width and not "".join(cells[width:]).strip()
+
+
 def _rows(lines: Lines, header: str, mark: str, bare: bool) -> _Rows:
     """A faulty row has no cells.
 
@@ -94,6 +99,7 @@ def _rows(lines: Lines, header: str, mark: str, bare: bool) -> _Rows:
     a quote may be text: "Go," she said.
     """
     marks = header.count(mark)
+    width = header.rstrip(mark + " \n").count(mark) + 1
     padded = 0 < marks == header.count(mark + " ")
     dialect = csv.reader([], delimiter=mark, skipinitialspace=padded, strict=True).dialect
     again: list[tuple[int, str]] = []  # lines to read once more, from the end
@@ -122,9 +128,10 @@ def _rows(lines: Lines, header: str, mark: str, bare: bool) -> _Rows:
             continue
         # Only a program that quotes its cells doubles the quotes inside them.
         may_be_typed = bare and len(held) > 1 and '""' not in "".join(held)
-        if not (may_be_typed and all(part.count(mark) == marks for part in held)):
+        typed = (_as_typed(part, mark) for part in held if part.strip())
+        if not (may_be_typed and all(_is_whole(row, width) for row in typed)):
             yield number, cells
-        elif len(cells) == marks + 1:
+        elif _is_whole(cells, width):
             raise ConfigError(_ONE_OR_SEVERAL.format(number, number + len(held) - 1))
         else:
             yield from enumerate((_as_typed(part, mark) for part in held), number)

@@ -25,6 +25,7 @@ from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
+from fastgen._base.tokenizer_names import TOOL_TEMPLATE
 from fastgen._checkpoint import open_checkpoint
 from fastgen._checkpoint.model_args import default_context
 from fastgen._jobs import chat_date, demands, fingerprint, lines
@@ -89,11 +90,17 @@ class Migration:
         return manifest
 
     def _changed_settings(self) -> str | None:
-        sampled = fingerprint.of_model(self.job.engine, self.folder, _sampled_digest)
-        now = replace(self.new, model={"fingerprint": sampled})
+        now = replace(self.new, model={"fingerprint": self._model_fingerprint()})
+        # The model comes first, since the old settings' meaning depends on it.
         if obstacle := replace(self.old, settings=now.settings).difference(now):
             return obstacle
         return replace(self.old, settings=self._settings()).difference(now)
+
+    def _model_fingerprint(self) -> dict[str, str]:
+        """As version 1 took it. That never read the template for tools, whose rows are outdated."""
+        digests = fingerprint.of_model(self.job.engine, self.folder, _sampled_digest)
+        unread = Path(TOOL_TEMPLATE).name
+        return {name: digest for name, digest in digests.items() if not name.endswith(unread)}
 
     def _settings(self) -> dict[str, Any]:
         """What a job must say today, to be run as the old one was."""

@@ -118,6 +118,15 @@ def test_a_changed_row_or_model_is_refused_before_any_step(desk, released, has_l
     assert "model has changed (model.safetensors)" in desk.refused("--row-settings")
 
 
+def test_a_template_for_tools_that_was_never_read_is_no_change(desk, released):
+    released("0.3.0/labels")
+    (folder := desk.model / "additional_chat_templates").mkdir()
+    (folder / "tool_use.jinja").write_text("{{ tools }}")
+    assert desk.run().status == 0
+    (folder / "tool_use.jinja").write_text("{{ messages }}")
+    assert "model has changed (tool_use.jinja)" in desk.refused()
+
+
 def test_fields_that_are_called_data_were_rightly_passed_over(desk, released):
     answers = released("0.1.0/finished")
     assert desk.run("--no-row-settings").status == 1

@@ -53,7 +53,7 @@ class _Run:
     def __init__(self, job: Job, folder: Path, path: Path, worker: Worker, stack: ExitStack):
         self._worker, self._stack, self._start = worker, stack, time.perf_counter()
         self._job, self._folder = job, folder
-        self._source, self._tally = Input(job), Tally(job.rename)
+        self._source, self._tally = Input(job), Tally(job.rename, job.keep)
         origin = {"name": job.model, "revision": job.engine.revision, "commit": commit_of(folder)}
         files = fingerprint.of_model(job.engine, folder)
         self._manifest = Manifest(

@@ -27,6 +27,17 @@ def test_a_line_has_the_shares_of_the_labels(desk, gen):
     assert f"the labels {mean:.1%} of its probability" in desk.run(*flags).err
 
 
+def test_a_kept_choice_mass_is_not_the_jobs_own(desk):
+    desk.write([row | {"choice_mass": 0.5} for row in prompts(2)])
+    done = desk.run("--keep=choice_mass")
+    assert done.status == 0 and "the labels" not in done.err
+    rows = [{"prompt": "a", "choice_mass": 0.5}, {"prompt": "a", "guided_choice": ["a", "b"]}]
+    desk.flags = "--keep=choice_mass", "--rename=input_choice_mass=earlier"
+    copied, labelled = desk.answers(rows)
+    assert copied["choice_mass"] == 0.5
+    assert f"the labels {labelled['choice_mass']:.1%} of" in desk.run().err
+
+
 def test_a_prompt_must_leave_room_for_the_longest_label(desk):
     desk.write([{"prompt": "x" * 250}])
     flags = "--choice=complaint", "--choice=spam"

@@ -1,6 +1,7 @@
 """The digest of a whole file. A large one is read only once, until it changes."""
 
 import json
+import logging
 import os
 import time
 from contextlib import suppress
@@ -10,8 +11,10 @@ import xxhash
 
 from fastgen._base.host import cache_folder
 
+log = logging.getLogger("fastgen")
 BLOCK_BYTES = 1 << 20
 REMEMBERED_BYTES = 32 << 20  # a smaller file is quick to read again
+ANNOUNCED_BYTES = 1 << 30  # a model in such files may take minutes
 # A file system's clock is coarse, so a write soon after another may leave the same times.
 SETTLED_SECONDS = 2.0
 
@@ -25,6 +28,8 @@ def file_digest(path: Path) -> str:
         remembered = json.loads(note.read_bytes())
         if remembered["stamp"] == stamp:
             return str(remembered["digest"])
+    if status.st_size >= ANNOUNCED_BYTES:
+        log.info("hashing %s, once, so that a later run can tell if it has changed", path.name)
     digest = _hash(path)
     is_settled = started - status.st_ctime >= SETTLED_SECONDS
     if is_settled and _stamp(path.stat()) == stamp:

@@ -44,8 +44,10 @@ class Row:
 
     def change(self) -> str:
         """Why a job cannot be resumed, if this is not the row that it answered."""
-        now = f" (it is now refused: {self.error})" if self.error else ""
-        return f"{self.where} of the input has changed since it was answered{now}"
+        changed = f"{self.where} of the input has changed since it was answered"
+        if self.error:
+            return f"{changed} (it is now refused: {self.error})"
+        return f"{changed}, or a flag such as --row-settings or --encoding has changed its meaning"
 
     def lost_samples(self, finished: Iterable[int]) -> str | None:
         """Why a job cannot be resumed, if the row asks for fewer samples than are `finished`."""

@@ -63,6 +63,21 @@ def test_a_large_file_is_read_once(weights, reads, monkeypatch, tmp_path):
     assert hashing.file_digest(weights) == digest
 
 
+def test_a_long_wait_for_a_hash_is_explained_once(weights, reads, monkeypatch):
+    said = []
+    monkeypatch.setattr(hashing.log, "info", lambda text, *values: said.append(text % values))
+    monkeypatch.setattr(hashing, "SETTLED_SECONDS", 0)
+    monkeypatch.setattr(hashing, "ANNOUNCED_BYTES", LARGE)
+    for _ in range(2):
+        hashing.file_digest(weights)
+    assert len(said) == 1 and weights.name in said[0]
+
+
+def test_a_refusal_allows_that_a_flag_has_changed_the_row(desk):
+    desk.answers([{"prompt": "a", "seed": 1}], "--row-settings")
+    assert "or a flag such as --row-settings" in desk.refused("--no-row-settings")
+
+
 def test_a_file_that_was_only_just_written_is_read_again(weights, reads, monkeypatch):
     monkeypatch.setattr(hashing, "SETTLED_SECONDS", 3600)
     assert hashing.file_digest(weights) == hashing.file_digest(weights)

@@ -24,6 +24,7 @@ class Padded:
     replay: Replay = Replay.NOTHING
     size: int = 0  # the graph's tokens
     decoder_places: int | None = None  # as in `Batch`
+    eager: bool = False  # runs the graph's launches one by one, to check the graph
 
 
 @dataclass(frozen=True)

@@ -191,7 +191,7 @@ class Runner:
         """Returns the start and the end of a capture, if it took one."""
         model, ops = self.model, self.ops
         whole = model.forward if samples else model.compute_logits
-        if padded.replay is Replay.NOTHING or not ops.can_capture:
+        if padded.replay is Replay.NOTHING:
             ops.run_eagerly(partial(whole, self._batch_of(padded), self.cache))
             return None
         if padded.replay is Replay.DECODING:
@@ -207,6 +207,9 @@ class Runner:
         self, graphs: dict[K, Graph], key: K, work: Callable[[Batch, Tensor], None], padded: Padded
     ) -> tuple[Mark, Mark] | None:
         """Replays a graph of `work`, which is captured at its first use."""
+        if padded.eager or not self.ops.can_capture:
+            self.ops.run_eagerly(partial(work, self._batch_of(padded), self.cache))
+            return None
         if key in graphs:
             graphs[key].replay()
             return None

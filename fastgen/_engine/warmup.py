@@ -21,13 +21,18 @@ def check_replay(runner: Runner) -> None:
     ops, padding = runner.ops, runner.padding
     slot, position = padding.slot, min(5, padding.context - 1)
     later = Feed(slot, position, position + 1, 1)
-    same = _replays_right(runner, captured=[padding.decoder], replayed=[later])
-    if position > 2:
-        same &= _replays_right(runner, [Feed(slot, 0, 2, 1)], [Feed(slot, 0, position, 1)])
-    if not all(ops.ranks.gather_ints(same)):
+    if not _everywhere(runner, _replays_right(runner, [padding.decoder], [later])):
         cause = "a replay differs from an eager step"
         ops.reject_graphs(cause)
         log.warning("%s, so steps run eagerly: run `fastgen doctor` to have it tried again", cause)
+    shorter, longer = Feed(slot, 0, 2, 1), Feed(slot, 0, position, 1)
+    if position > 2 and not _everywhere(runner, _replays_right(runner, [shorter], [longer])):
+        runner.padding = replace(padding, prompt_buckets=())
+        log.warning("a prompt's replay differs from an eager step, so prompts run eagerly")
+
+
+def _everywhere(runner: Runner, passed: bool) -> bool:
+    return all(runner.ops.ranks.gather_ints(passed))
 
 
 def _replays_right(runner: Runner, captured: list[Feed], replayed: list[Feed]) -> bool:
@@ -36,8 +41,8 @@ def _replays_right(runner: Runner, captured: list[Feed], replayed: list[Feed]) -
         return True
     runner.rehearse(runner.padding.pad(captured))
     logits, token = _outcome(runner, padded)
-    # With the same padding, since cuBLAS rounds otherwise for another number of rows.
-    eager, _ = _outcome(runner, replace(padded, replay=Replay.NOTHING))
+    # With the same launches, since cuBLAS rounds otherwise for another number of rows.
+    eager, _ = _outcome(runner, replace(padded, eager=True))
     return token != UNWRITTEN and np.allclose(logits, eager, rtol=0.02, atol=0.02, equal_nan=True)
 
 

@@ -93,13 +93,13 @@ class PagedAttention:
 
         def attend(out: Tensor, qkv: Tensor, cache: Tensor, scores: Scores = PLAIN) -> None:
             int8 = cache.dtype == torch.int8
-            kind = self.card, out.dtype, _padded(out.shape[2]), int8, decoding, self.deterministic
+            dim, deterministic = _padded(out.shape[2]), self.deterministic
+            largest = attention_tiles(self.card, out.dtype, dim, int8, decoding, deterministic)
 
             def launch_with(tiles: AttentionTiles) -> None:
                 launch(out, cache.shape[3], self._shared(out, qkv, cache, scores, tiles))
 
-            choices = attention_tiles(*kind).and_smaller(same_shape=self.deterministic)
-            launch_first_fitting(kind, choices, launch_with)
+            launch_first_fitting(largest.and_smaller(same_shape=deterministic), launch_with)
 
         return attend
 

@@ -45,16 +45,19 @@ def mix(
             most_tiles = min(pairs, pairs // tiles.tokens + count)
             _multiply_pairs[(most_tiles * triton.cdiv(matrix.rows, tiles.rows),)](
                 target, x, *operands(data), levels, order, starts, slots,
-                experts.pool.shape[1], count, triton.next_power_of_2(count), pairs_each,
-                matrix.rows, x.shape[1], codes, scheme, GROUP.get(scheme, 1), matrix.gated,
-                matrix.activation, must_await_products(card, x.dtype, scheme),
-                tiles.tokens, tiles.rows, tiles.step,
+                SLOT_BYTES=experts.pool.shape[1], PAIRS_EACH=pairs_each,
+                COUNT=count, BLOCK=triton.next_power_of_2(count),
+                ROWS=matrix.rows, COLS=x.shape[1], WIDTH=codes,
+                SCHEME=scheme, GROUP=GROUP.get(scheme, 1),
+                GATED=matrix.gated, ACTIVATION=matrix.activation,
+                AWAIT=must_await_products(card, x.dtype, scheme),
+                TOKENS=tiles.tokens, HEIGHT=tiles.rows, STEP=tiles.step,
                 num_warps=tiles.warps, num_stages=tiles.stages, enable_fp_fusion=True,
             )  # fmt: skip
 
         height = min(triton.cdiv(pairs, count), TALLEST_OF_EXPERTS)
         tiles = tiles_for(card, x.dtype, scheme, height, two_sums=False, addend=True)
-        launch_first_fitting(("experts", card, x.dtype, scheme), tiles.and_smaller(), launch)
+        launch_first_fitting(tiles.and_smaller(), launch)
 
     size = -(-pairs * width // 64) * 64  # so that what follows is aligned
     room = workspace.take((size + pairs * dim,), x.dtype)

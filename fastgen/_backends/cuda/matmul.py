@@ -53,15 +53,17 @@ def multiply(
         blocks = triton.cdiv(rows, tiles.rows)
         _multiply[triton.cdiv(tokens, tiles.tokens), blocks, parts if apart else 1](
             target, x, *operands(weight), levels, addend,
-            target.stride(0), tokens, share, 0 if addend is None else addend.stride(0),
-            rows, cols, width, scheme, GROUP.get(scheme, 1), target.shape[1] < rows,
-            None if apart else matrix.activation, in_turn,
-            must_await_products(card, x.dtype, scheme), tiles.tokens, tiles.rows, tiles.step,
+            target.stride(0), tokens, share,
+            ADDEND_STRIDE=0 if addend is None else addend.stride(0),
+            ROWS=rows, COLS=cols, WIDTH=width, SCHEME=scheme, GROUP=GROUP.get(scheme, 1),
+            GATED=target.shape[1] < rows, ACTIVATION=None if apart else matrix.activation,
+            IN_TURN=in_turn, AWAIT=must_await_products(card, x.dtype, scheme),
+            TOKENS=tiles.tokens, HEIGHT=tiles.rows, STEP=tiles.step,
             num_warps=tiles.warps, num_stages=tiles.stages, enable_fp_fusion=True,
         )  # fmt: skip
 
     tiles = tiles_for(card, x.dtype, scheme, tokens, in_turn, addend is not None)
-    launch_first_fitting(("product", card, x.dtype, scheme), tiles.and_smaller(), launch)
+    launch_first_fitting(tiles.and_smaller(), launch)
     if apart:
         rowwise.add_parts(out, target.view(parts, tokens, rows), matrix.activation)
 

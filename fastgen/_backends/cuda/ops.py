@@ -165,17 +165,18 @@ class CudaBackend(Backend):
         graphs.warm_up(step)
         self.wait(self.mark())
         for _ in range(CAPTURE_ATTEMPTS):
-            graph, cause = None, "it failed on another rank"
+            graph, cause, full = None, "it failed on another rank", False
             try:
                 graph = graphs.capture(step)
             except Exception as error:  # compilers and drivers raise anything
-                if is_out_of_memory(error):
-                    raise torch.OutOfMemoryError from error
                 # No data moves in a capture, so a collective that fails there has lost no rank.
                 wrapped = error.__cause__ if isinstance(error, RankError) else None
-                cause = cause_of(wrapped or error)
+                cause, full = cause_of(wrapped or error), is_out_of_memory(error)
             if all(self.ranks.gather_ints(graph is not None)):
                 return graph
+            torch.cuda.empty_cache()  # during a capture, torch cannot reclaim a trainer's blocks
+        if any(self.ranks.gather_ints(full)):
+            raise torch.OutOfMemoryError(cause)
         log.warning("a CUDA graph could not be captured (%s), so this run's steps are eager", cause)
         self.can_capture, self.capture_failure = False, cause
         return None

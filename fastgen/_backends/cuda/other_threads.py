@@ -17,7 +17,9 @@ DEVICE_WAITS = (
     "_host_emptyCache",
     "_accelerator_synchronizeDevice",
     "_accelerator_emptyCache",
+    "_accelerator_emptyHostCache",
 )
+CAPTURES_HOLD_RANDOM_STATE = torch.__version__ < "2.13"  # which compares as a version
 
 _capturing = threading.RLock()
 
@@ -50,11 +52,14 @@ def _after_the_capture(wait: Callable[..., Any], *args: Any) -> Any:
 
 @contextmanager
 def spare_random_state() -> Iterator[None]:
-    """Surrounds the start of a capture, which takes hold of the card's random state.
+    """Surrounds the start of a capture, which in older torch takes hold of the random state.
 
-    Older releases of torch then refuse a random number to any other thread, and for good if the
-    capture fails. No step uses that state, so the capture is given a copy.
+    That refuses a random number to any other thread, and for good if the capture fails. No step
+    uses the state, so the capture is given a copy. Only a draw at this very moment meets the copy.
     """
+    if not CAPTURES_HOLD_RANDOM_STATE:
+        yield
+        return
     generator = torch.cuda.default_generators[torch.cuda.current_device()]
     shared = generator.graphsafe_get_state()
     try:

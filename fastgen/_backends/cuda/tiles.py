@@ -1,6 +1,7 @@
 """The tiles that products and attention take on a card, and the smaller ones that stand in."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -11,13 +12,11 @@ from triton.runtime.errors import OutOfResources
 from fastgen._backends.cuda.card import Card
 from fastgen._quantized.packed import BITS
 
-T = TypeVar("T", bound=Hashable)
+T = TypeVar("T")
 BYTES = {"dense": 2} | {scheme: bits / 8 for scheme, bits in BITS.items()}  # of a weight
 SHORTEST = 16  # the fewest tokens that the tensor cores take
 TALLEST_OF_EXPERTS = 128
 MOST_STAGES = 5
-
-_too_large: set[tuple[Hashable, Hashable]] = set()  # kernels and tiles that a card has refused
 
 
 @dataclass(frozen=True)
@@ -111,22 +110,14 @@ def attention_tiles(
     return AttentionTiles(128, keys, 8, stages) if roomy else AttentionTiles(64, keys, 4, stages)
 
 
-def launch_first_fitting(
-    kernel: Hashable, choices: Iterable[T], launch: Callable[[T], None]
-) -> None:
+def launch_first_fitting(choices: Iterable[T], launch: Callable[[T], None]) -> None:
     """Launches with the first tiles that the card takes.
 
-    What a tile needs depends on the compiler's release, so only Triton can tell for certain.
-    `kernel` stands for all else that decides it, so that a refused tile is not tried again.
+    What a tile needs depends on the compiler's release, so only Triton can tell for certain. It
+    keeps the kernels that it has refused, so none is compiled twice.
     """
     *larger, smallest = choices
     for tiles in larger:
-        if (kernel, tiles) in _too_large:
-            continue
-        try:
-            launch(tiles)
-        except OutOfResources:
-            _too_large.add((kernel, tiles))
-        else:
-            return
-    launch(smallest)
+        with suppress(OutOfResources):
+            return launch(tiles)
+    return launch(smallest)

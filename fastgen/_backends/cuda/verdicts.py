@@ -67,6 +67,7 @@ class Verdicts:
 
         Only what would happen again is kept: a pass, a wrong result, or a crash of the card.
         """
+        ops.mark().synchronize()  # an earlier crash, a trainer's say, is no fault of this op
         failure = selfcheck.check(ops, name, shape)
         try:
             ops.mark().synchronize()

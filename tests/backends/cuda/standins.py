@@ -92,6 +92,7 @@ class StandInDevice:
         self.voided, self.allocating_to, self.generator = False, None, _Generator()
         self.eager_launches = []
         self.take_over(ops)
+        monkeypatch.setattr("fastgen._backends.cuda.other_threads.CAPTURES_HOLD_RANDOM_STATE", True)
         # The interpreter takes long over each program, even one that finds no prompt.
         monkeypatch.setattr("fastgen._engine.padding.MOST_PROMPTS", 5)
         for name, value in {

@@ -101,6 +101,38 @@ def test_a_full_card_is_not_held_against_graphs(folder, monkeypatch, stand_in_fr
         assert gen._core.engine.runner._graphs
 
 
+def test_a_wrong_replay_of_prompts_leaves_decoding_its_graphs(
+    folder, expected, monkeypatch, caplog, stand_in_from_the_start
+):
+    embed = CudaBackend.embed
+
+    def baking(ops, out, table, first_id, batch):
+        embed(ops, out, table, first_id, batch)
+        if (first := batch.decoder_places) is not None:
+            out[: batch.feeds[first].stop].neg_()
+
+    monkeypatch.setattr(CudaBackend, "embed", baking)
+    with build(folder) as gen:
+        assert_same(gen.generate(PROMPTS[:1], ARGS[0]), expected[:1])
+        assert "graph" in phases(gen) and "prompts run eagerly" in caplog.text
+
+
+def test_a_capture_that_finds_the_card_full_empties_torchs_cache_and_goes_on(
+    folder, monkeypatch, stand_in_from_the_start
+):
+    sample, emptied = sampling.sample, []
+
+    def full_at_first(*args):
+        if stand_in_from_the_start[-1].capturing is not None and not emptied:
+            raise torch.OutOfMemoryError
+        sample(*args)
+
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: emptied.append(True))
+    monkeypatch.setattr(sampling, "sample", full_at_first)
+    with build(folder, max_seq_len=3) as gen:
+        assert emptied and gen._core.engine.runner._graphs
+
+
 def test_a_wrong_replay_ends_in_eager_steps(
     folder, expected, monkeypatch, caplog, stand_in_from_the_start
 ):

@@ -87,8 +87,7 @@ def test_every_launch_chooses_whether_to_fuse(data):
 
 
 @pytest.mark.parametrize("name", ["q4", "experts", "attention"])
-def test_a_tile_that_does_not_fit_gives_way_to_a_smaller_one(monkeypatch, name):
-    monkeypatch.setattr(tiles, "_too_large", set())
+def test_a_tile_that_does_not_fit_gives_way_to_a_smaller_one(name):
     ops, refused = CudaBackend(DEVICE, torch.float16, Ranks()), []
     ops.token_counts, ops.expert_token_counts = (lambda: (33,)), (lambda *_: (25,))
 
@@ -102,7 +101,7 @@ def test_a_tile_that_does_not_fit_gives_way_to_a_smaller_one(monkeypatch, name):
 
     with launches(small_card):
         assert selfcheck.check(ops, name, selfcheck.Shape(64, 2, 1, 16, ffn=64)) is None
-    assert refused and len(refused) == len(set(refused)), "each is tried once"
+    assert len(set(refused)) == 2 + 2 * (name == "q4")
 
 
 def test_a_deterministic_tile_keeps_its_shape_as_it_gives_way():

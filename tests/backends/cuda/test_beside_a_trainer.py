@@ -13,7 +13,7 @@ from fastgen._backends.cuda.ops import CudaBackend
 from fastgen._backends.cuda.verdicts import Verdicts
 from fastgen._base.options import Options
 from fastgen._distributed.ranks import Ranks
-from fastgen._models.updates import Update
+from fastgen._models.updates import Writer
 from tests.backends.cuda.conftest import ARGS, PROMPTS, assert_same, build, on_host
 from tests.backends.cuda.standins import StandInDevice
 from tests.interpreter import DEVICE, needs_gpu, needs_interpreter
@@ -118,14 +118,14 @@ def test_choosing_a_card_leaves_the_current_one(monkeypatch):
 @needs_interpreter
 def test_load_weights_returns_with_no_copy_queued(stand_in, folder, monkeypatch):
     gen, runner, device = stand_in(True)
-    apply = on_host(Update.apply)
+    apply = on_host(Writer.apply)
 
     def queueing(update):
         apply(update)
         runner.model.buffers.delta.zero_()
         assert device.pending
 
-    monkeypatch.setattr(Update, "apply", queueing)
+    monkeypatch.setattr(Writer, "apply", queueing)
     gen.load_weights(load_file(folder / "model.safetensors"))
     assert not device.pending
 

@@ -12,7 +12,7 @@ from fastgen._backends import selfcheck, xformers_attention
 from fastgen._backends.cuda.ops import CudaBackend
 from fastgen._distributed.ranks import Ranks
 from fastgen._engine import runner as runner_module
-from fastgen._models.updates import Update
+from fastgen._models.updates import Writer
 from tests import tiny
 from tests.backends.cuda.conftest import ARGS, PROMPTS, SHAPE, assert_same, on_host
 from tests.backends.cuda.standins import HostSync, StandInDevice
@@ -42,7 +42,7 @@ def test_replay_equals_eager_and_graphs_last_across_calls(stand_in, expected, de
 def test_new_weights_keep_the_graphs_and_sleep_frees_them(
     stand_in, folder, expected, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(Update, "apply", on_host(Update.apply))
+    monkeypatch.setattr(Writer, "apply", on_host(Writer.apply))
     tiny.build_hf(tmp_path, seed=1, **SHAPE)
     gen, runner, device = stand_in(True, tmp_path)
     gen.generate(PROMPTS[:1], ARGS[0])

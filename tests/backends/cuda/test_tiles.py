@@ -101,7 +101,7 @@ def test_a_tile_that_does_not_fit_gives_way_to_a_smaller_one(name):
 
     with launches(small_card):
         assert selfcheck.check(ops, name, selfcheck.Shape(64, 2, 1, 16, ffn=64)) is None
-    assert len(set(refused)) == 2 + 2 * (name == "q4")
+    assert len(set(refused)) == (3 if name == "q4" else 2)
 
 
 def test_a_deterministic_tile_keeps_its_shape_as_it_gives_way():

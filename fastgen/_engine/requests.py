@@ -84,7 +84,6 @@ class _Text:
             self._choices = (Choice(tree, longest, reasoning) for _ in count())
 
     def attach(self, request: Request) -> None:
-        request.removed = self.removed
         request.watcher = Transcript(self._readers, len(self._healer.text(self.removed)))
         if self._choices:
             request.choice = choice = next(self._choices)

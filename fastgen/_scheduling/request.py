@@ -35,7 +35,6 @@ class Request:
     stop_ids: frozenset[int] = frozenset()
     watcher: "Transcript | None" = None
     guide: "Guide | HealingGuide | None" = None
-    removed: list[int] = field(default_factory=list)  # from the prompt's end, by token healing
     salt: bytes | None = b""  # only equal salts share pages, and None shares with nobody
     adapter: "Adapter | None" = None
     lora_slot: int = 0  # the adapter's, which the engine gives it
@@ -94,17 +93,12 @@ class Request:
             if self.guide and place == "failed":
                 self.fail(self.guide.failure)
                 return
-            is_end = place == "past" or (token in self.stop_ids and not self._restores_prompt())
+            is_end = place == "past" or (token in self.stop_ids and place != "prompt")
             if is_end or (self.watcher and self.watcher.push(token)):
                 reason = "stop"
             if is_last or place == "last":
                 reason = "stop"
         self.delivered, self.finish_reason = self.delivered + 1, reason
-
-    def _restores_prompt(self) -> bool:
-        """Whether the answer so far only puts back tokens that healing took off the prompt."""
-        written = self.tokens[self.prompt_length :]
-        return written == self.removed[: len(written)]
 
     def fail(self, message: str) -> None:
         """Ends it with no further token. `message` is one line: the cause, then the remedy."""

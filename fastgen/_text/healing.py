@@ -7,7 +7,7 @@ break and the next line's indentation as one. It then takes the lone break for a
 from bisect import bisect_left
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from fastgen._text.vocabulary import Vocabulary
 
@@ -109,16 +109,28 @@ class HealingGuide:
             written = [*self._written, *drafts[:offset]]
             if owed := self._owed(written):
                 follows = written == self._removed[: len(written)]
-                mask[:] = self._healer.mask(owed, self._removed[len(written)] if follows else None)
+                self._narrow(mask, owed, self._removed[len(written)] if follows else None)
         return len(masks)
 
     def forced(self) -> list[int]:
         return []
 
-    def push(self, token: int) -> str | None:
-        if len(self._written) < self._longest:
-            self._written.append(token)
-        return self._inner.push(token)
+    def push(self, token: int) -> Literal["prompt"] | None:
+        """Gives "prompt" if the token only writes that again. Then even a stop id ends nothing."""
+        if len(self._written) == self._longest:
+            return None
+        owed = self._owed(self._written)
+        self._written.append(token)
+        return "prompt" if owed and owed.startswith(self._healer.text([token])) else None
+
+    def _narrow(self, mask: "NDArray[np.uint32]", owed: bytes, original: int | None) -> None:
+        """`mask` lacks the ends that `min_tokens` holds back. The `original` token is no end."""
+        fitting = self._healer.mask(owed, original)
+        mask &= fitting
+        if original is not None:
+            mask[original // 32] |= 1 << original % 32
+        if not mask.any():
+            mask[:] = fitting
 
     @property
     def _longest(self) -> int:

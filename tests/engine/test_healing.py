@@ -84,3 +84,18 @@ def test_a_real_model_goes_on_where_the_prompt_stops(smol):
     with FastGen.build(smol, device="cpu", threads=1, kv_cache_tokens=256) as gen:
         body, link = gen.generate(prompts, healing(3, temperature=0))
     assert body.text.startswith("    return") and link.text.startswith("//")
+
+
+def test_the_prompts_end_stops_nothing_if_it_is_cut_anew(gen):
+    (newline,), (joined,) = gen.tokenizer.encode("\n"), gen.tokenizer.encode("\n ")
+    (word,) = gen.tokenizer.encode(" the")
+    ends = {"stop_token_ids": [newline], "logit_bias": {newline: 50, word: 99}}
+    (answer,) = gen.generate([[*gen.tokenizer.encode("x"), joined]], healing(2, **ends))
+    assert (answer.token_ids, answer.text) == ([newline, word], "the")
+
+
+def test_min_tokens_holds_back_an_end_that_spans_the_joint(gen):
+    (blank_line,) = gen.tokenizer.encode("\n\n")
+    ends = {"stop_token_ids": [blank_line], "logit_bias": {blank_line: 99}}
+    (answer,) = gen.generate(["x\n"], healing(min_tokens=3, **ends))
+    assert answer.token_ids.index(blank_line) == 3

@@ -158,7 +158,9 @@ class Choice:
 
 
 def check_stop_ids(tree: LabelTree, stop_ids: frozenset[int]) -> None:
-    for label, nodes in zip(tree.labels, tree.answers, strict=True) if stop_ids else ():
+    if not stop_ids:
+        return
+    for label, nodes in zip(tree.labels, tree.answers, strict=True):
         if met := stop_ids.intersection(tree.tokens[node] for node in nodes):
             raise RequestError(
                 f"the stop id {min(met)} would cut the choice {checks.brief(label)}: drop it"

@@ -56,7 +56,7 @@ class Engine:
         self._mask_time = MaskTime(runner.ops.ranks)
         self._live: dict[Request, None] = {}  # in the order of submission
         self._in_flight: deque[_Launched] = deque()
-        self._probes = 0  # how many of the live requests score labels
+        self._side_probes: set[Request] = set()  # the live ones that fork from another probe
         self._cancelled: deque[Request] = deque()
         self._kept: list[Adapter] = []
         self._leaving: list[Adapter] = []  # chosen only for the requests that still use them
@@ -171,7 +171,7 @@ class Engine:
         self._in_flight.clear()
         self.ended += 1
         self._live = {r: None for r in self._live if r.finish_reason is None and not r.candidates}
-        self._probes = 0
+        self._side_probes.clear()
         self.scheduler.restart([request for request in self._live if not request.choosing])
         choosing = [request for request in self._live if request.choosing]
         for request in choosing:
@@ -326,11 +326,15 @@ class Engine:
     def _advance(self, choice: Choice) -> None:
         """Queues the probes that are ready, or ends the samples if there is nothing to wait for."""
         if not choice.error:
-            for probe in choice.new_probes(2 * self.scheduler.max_batch - self._probes):
+            # Trunks do not count: there is one for each prompt that waits, however many do.
+            room = 2 * self.scheduler.max_batch - len(self._side_probes)
+            for probe in choice.new_probes(room):
                 self._live[probe] = None
-                self._probes += 1
-                # One that forks from another goes first, while that one's pages are in the cache.
-                self.scheduler.add(probe, first=choice.probes[probe] is not choice.tree.trunk)
+                is_fork = choice.probes[probe] is not choice.tree.trunk
+                if is_fork:
+                    self._side_probes.add(probe)
+                # A fork goes first, while the pages that it starts from are in the cache.
+                self.scheduler.add(probe, first=is_fork)
         if choice.error or not choice.probes:
             choice.finish()
             for sample in choice.samples:
@@ -355,9 +359,8 @@ class Engine:
     def _forget(self, request: Request) -> None:
         self.ended += 1
         self.scheduler.remove(request)
-        if request in self._live:
-            del self._live[request]
-            self._probes -= bool(request.candidates)
+        self._live.pop(request, None)
+        self._side_probes.discard(request)
         if request.guide:
             request.guide.rewind([])
         if not self._live and not self.scheduler.pool.all_back():

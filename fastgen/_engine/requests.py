@@ -67,7 +67,7 @@ class _Text:
 
         tree, self.removed = prompter.labels.tree(args.choices, self.removed)
         check_stop_ids(tree, frozenset(args.stop_token_ids))
-        longest = context + 1 - tree.height  # a label's last token is never fed
+        longest = context - tree.height
         if len(prompt.ids) - len(self.removed) > longest:
             raise RequestError(
                 f"the prompt has {len(prompt.ids)} tokens and a choice up to {tree.height}, "

@@ -77,9 +77,9 @@ class Encoder:
             raise RequestError("the prompt is empty, and has no BOS: give at least one token")
         if (ending := task.continuation) is None:
             wanted = min(args.gen_length, self.context // 2 if self._job.truncate else 1)
-            if args.choices is not None:  # every label is scored whole, but for its last token
+            if args.choices is not None:  # every label is scored whole
                 tree, _ = self._prompter.labels.tree(args.choices, [])
-                wanted = max(wanted, tree.height - 1)
+                wanted = max(wanted, tree.height)
             prompt = self._fitted(prompt, self.context - wanted, task, options)
             self._prompter.matcher(prompt, args)  # so that a dry run finds a bad constraint
             ask = partial(Ask, prompt, args, own_seed="seed" not in task.settings)

@@ -230,11 +230,11 @@ def test_what_would_cut_a_label_is_said(gen):
     for prompt, more, message in [
         (ids(5), {"stop": "th"}, "the stop 'th' would cut the choice 'north'"),
         (ids(5), {"stop_token_ids": byte_ids("u")}, "would cut the choice 'south'"),
-        (ids(252), {}, "a choice up to 6, and 256 fit"),
+        (ids(251), {}, "a choice up to 6, and 256 fit"),
     ]:
         with pytest.raises(RequestError, match=message):
             gen.generate([prompt], choosing(["north", "south"], **more))
-    assert gen.generate([ids(251)], choosing(["north", "south"]))[0].finish_reason == "stop"
+    assert gen.generate([ids(250)], choosing(["north", "south"]))[0].finish_reason == "stop"
 
 
 @contextmanager
@@ -322,3 +322,26 @@ def test_on_two_ranks(folder, solo, tmp_path):
     assert first == second
     for (text, mass), (wanted, its_mass) in zip(first, labels_worker.answers(solo), strict=True):
         assert (text, mass) == (wanted, pytest.approx(its_mass, rel=1e-3))
+
+
+@pytest.mark.parametrize("labels", [[" 1", " 2"], [" north", " south"]])
+def test_a_prompt_that_is_taken_gets_a_whole_label(gen, labels):
+    """Here a label as given is the longest spelling, so its last token needs room too."""
+    longest = 256 - len(labels[0])
+    (answer,) = gen.generate([ids(longest)], choosing(labels))
+    assert (answer.text in labels, answer.finish_reason) == (True, "stop")
+    with pytest.raises(RequestError, match="256 fit"):
+        gen.generate([ids(longest + 1)], choosing(labels))
+
+
+def test_prompts_that_wait_leave_the_batch_to_the_branches_of_others(folder):
+    """The cache takes about one prompt at a time, so only its branches can fill a step."""
+    labels = ["".join(letters) for letters in product("123456", repeat=3)]
+    prompts = [ids(200, seed) for seed in range(20)]
+    with build(folder, kv_cache_tokens=400, max_batch=8) as gen, counting(gen) as fed:
+        gen.generate(prompts[:1], choosing(labels))
+        steps, tokens = len(fed), sum(fed)
+        gen.generate(prompts[1:], choosing(labels))
+        assert_idle(gen)
+    assert len(fed) <= 1.25 * steps * len(prompts)
+    assert sum(fed) <= 1.25 * tokens * len(prompts)

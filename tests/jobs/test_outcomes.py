@@ -43,7 +43,7 @@ def test_a_prompt_must_leave_room_for_the_longest_label(desk):
     flags = "--choice=complaint", "--choice=spam"
     assert "--truncate" in desk.run(*flags, "--dry-run").out
     assert desk.run(*flags, "--truncate=left").status == 0
-    assert desk.rows[0]["prompt_tokens"] == 256 - len("complaint")
+    assert desk.rows[0]["prompt_tokens"] == 256 - len(" complaint")
 
 
 def test_the_summary_counts_the_cut_answers_of_every_run(desk):

@@ -8,9 +8,8 @@ from torch import Tensor
 from fastgen._checkpoint.config import Config
 from fastgen._checkpoint.quantized import INT32, ONE_MODEL, SUPPORTED, Quantized
 from fastgen._checkpoint.tensor_files import FLOATS
-from fastgen._quantized.packed import GROUP, ZERO_STEPS, Packed, join_nibbles, split_nibbles
+from fastgen._quantized.packed import ZERO_STEPS, Packed, join_nibbles, regroup, split_nibbles
 
-_GROUP = GROUP["int4"]
 FORMAT_KEYS = ("checkpoint_format", "format")
 _ONES = 0x11111111  # one in each nibble
 _READ = {"quant_method", "bits", "group_size", "sym", "desc_act", "act_order", "static_groups"}
@@ -93,7 +92,7 @@ class Gptq(Quantized):
 
     def packed(self, rows: range, cols: range) -> Packed:
         outputs = slice(rows.start, rows.stop)
-        order, groups = _regroup(self._group_of_each_input()[cols.start : cols.stop])
+        order, groups = regroup(self._group_of_each_input()[cols.start : cols.stop], "int4")
         in_order = torch.equal(order[: len(cols)], torch.arange(len(cols), dtype=torch.int32))
         codes = self._codes(outputs, range(cols.start // 8, -(-cols.stop // 8)))
         if not (in_order and cols.start % 8 == 0 and len(cols) == len(order)):
@@ -130,16 +129,3 @@ class Gptq(Quantized):
 
 def _bytes(words: Tensor) -> Tensor:
     return words.new_empty(words.shape).copy_(words).view(torch.uint8)
-
-
-def _regroup(owners: Tensor) -> tuple[Tensor, Tensor]:
-    """Sorts inputs by their GPTQ group, and pads each of those to whole groups of `Packed`.
-
-    Returns the `order`, and the GPTQ group of each new group.
-    """
-    ranked, inputs = owners.sort(stable=True)
-    counts = ranked.bincount()
-    padding = -counts % _GROUP
-    order = torch.full((len(owners) + int(padding.sum()),), -1, dtype=torch.int32)
-    order[torch.arange(len(owners)) + (padding.cumsum(0) - padding)[ranked]] = inputs.int()
-    return order, torch.repeat_interleave((counts + padding) // _GROUP)

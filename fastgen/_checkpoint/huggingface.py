@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from fastgen._base.files import read_json
-from fastgen._checkpoint import awq, gptq, meta, nf4, saved
+from fastgen._checkpoint import awq, gptq, meta, nf4, saved, scaled, scaled_config
 from fastgen._checkpoint.checkpoint import Checkpoint, Sharded, check_names
 from fastgen._checkpoint.config import Config
 from fastgen._checkpoint.families import FAMILIES
@@ -98,7 +98,7 @@ def open_folder(folder: Path, weights: str) -> Checkpoint:
     sources = _take_quantized(tensors, names, replace(args, tied_output=False), settings)
     args = _without_empty_biases(tensors, names, args)
     head, embedding = names("lm_head"), names("embed_tokens")
-    if "lm_head" in sources:
+    if "lm_head" in sources or ("embed_tokens" in sources and head in tensors):
         args = replace(args, tied_output=False)
     elif args.tied_output and head in tensors:
         # Either name may be the one that was saved. A head that differs was trained on its own.
@@ -183,13 +183,15 @@ def _quantization(config: Config) -> Config:
         settings = (
             replace(settings, values=own.values | settings.values) if settings.values else own
         )
-    methods = ("bitsandbytes", "gptq", awq.METHOD, saved.METHOD)
+    methods = ("bitsandbytes", "gptq", awq.METHOD, saved.METHOD, *scaled_config.METHODS)
     settings.require("quant_method", *methods, remedy=SUPPORTED)
     method = settings.values.get("quant_method")
     if method == saved.METHOD:
         saved.check_settings(settings)
     elif method == awq.METHOD:
         awq.check_settings(settings)
+    elif method in scaled_config.METHODS:
+        scaled_config.read_codings(settings)
     elif method == "bitsandbytes" or "load_in_8bit" in settings.values:
         nf4.check_settings(settings)
     else:
@@ -202,6 +204,8 @@ def _take_quantized(
 ) -> dict[str, Sharded | Quantized]:
     """Moves the tensors of each quantized matrix out of `tensors`."""
     ours = (method := settings.values.get("quant_method")) == saved.METHOD
+    if method in scaled_config.METHODS:
+        return dict(scaled.take_matrices(tensors, names.places(args), settings))
     four_bits = awq.Awq if method == awq.METHOD else gptq.Gptq
     kinds: list[type[Quantized]] = [saved.Saved] if ours else [four_bits, nf4.Nf4]
     matrices: dict[str, Sharded | Quantized] = {}

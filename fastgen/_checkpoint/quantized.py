@@ -2,7 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
-from typing import ClassVar, NoReturn, Self
+from typing import NoReturn, Self
 
 import torch
 from torch import Tensor
@@ -12,7 +12,10 @@ from fastgen._checkpoint.tensor_files import Stored
 from fastgen._quantized.packed import Packed
 from fastgen.errors import CheckpointError
 
-SUPPORTED = "use NF4, 4-bit GPTQ or 4-bit GEMM AWQ, or the unquantized model with --quantize"
+SUPPORTED = (
+    "use FP8, NF4, 4-bit GPTQ or GEMM AWQ, compressed-tensors' W4A16, W8A16 or W8A8, "
+    "or the unquantized model with --quantize"
+)
 ONE_MODEL = "take the config and the weights from one model"
 UINT8, INT8, INT32, FLOAT32 = (torch.uint8,), (torch.int8,), (torch.int32,), (torch.float32,)
 
@@ -20,7 +23,7 @@ UINT8, INT8, INT32, FLOAT32 = (torch.uint8,), (torch.int8,), (torch.int32,), (to
 class Quantized(ABC):
     """A matrix that is stored as several tensors, each named `module.something`."""
 
-    mark: ClassVar[str]  # the tensor that tells this format
+    mark: str  # the tensor that tells this format
     scheme: str
     packs = True  # whether `Packed` can hold it
     first_row = 0  # of the part that is meant, where one matrix stacks several

@@ -27,6 +27,7 @@ from fastgen.errors import CheckpointError
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 _DTYPES = dict(zip(("F16", "BF16", "F32"), FLOATS, strict=True))
 _DTYPES |= {"U8": torch.uint8, "I8": torch.int8, "I32": torch.int32, "I64": torch.int64}
+_DTYPES |= {"F8_E4M3": torch.float8_e4m3fn, "F8_E8M0": torch.float8_e8m0fnu}
 _LONGEST_HEADER = 100_000_000  # the limit that safetensors sets
 _POPULATE_READ = 22
 _REWRITE = "load it with torch.load(weights_only=True) and write it again with torch.save"

@@ -9,6 +9,7 @@ from torch import Tensor
 from fastgen._quantized.planes import split_planes
 
 ZERO_STEPS = 8  # an int4 zero point counts eighths of a code
+FP8 = torch.float8_e4m3fn
 # The NormalFloat levels of QLoRA (Dettmers et al., 2023).
 NF4_LEVELS = (
     -1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453,
@@ -26,6 +27,7 @@ class Scheme:
     group: int  # neighbouring weights of a row that share a scale
     code_bits: int  # 8 is an int8. Two of 4 share a uint8, and the low nibble comes first
     scales: torch.dtype = torch.float16
+    floats: bool = False  # whether a code is instead the bits of an `FP8` number, and no NaN
     levels: tuple[float, ...] | None = None  # without them, a code is its own level
     # A uint8 zero point counts ZERO_STEPS of a code, and is scaled too. A float16 one is not.
     zeros: torch.dtype | None = None
@@ -50,7 +52,8 @@ class Scheme:
 SCHEMES = {
     "int8": Scheme(64, 8, rotates=True),
     "int4": Scheme(32, 4, zeros=torch.uint8, ends="q6", last_mlp="q5_zp"),
-    "nf4": Scheme(64, 4, torch.float32, NF4_LEVELS, nested=True, ends=None),
+    "nf4": Scheme(64, 4, torch.float32, levels=NF4_LEVELS, nested=True, ends=None),
+    "fp8": Scheme(64, 8, torch.float32, floats=True),
     # These hold GGUF's types.
     "q4": Scheme(32, 4, planes=True),
     "q5": Scheme(32, 5, planes=True),
@@ -82,7 +85,7 @@ class Packed:
     scheme: str
     cols: int
     codes: Tensor
-    scales: Tensor  # [rows, groups]
+    scales: Tensor  # [rows, groups]. Those of a product may be in any float of 16 or 32 bits
     zeros: Tensor | None = None  # [rows, groups]
     order: Tensor | None = None  # int32 [width]
     rotated: bool = False
@@ -125,6 +128,8 @@ class Packed:
             codes = split_planes(codes, scheme.code_bits)
         elif scheme.code_bits == 4:
             codes = split_nibbles(codes)
+        elif scheme.floats:
+            codes = codes.view(FP8)
         levels = (
             levels_of(self.scheme, codes.device)[codes.int()] if scheme.levels else codes.float()
         )
@@ -160,8 +165,8 @@ def rotate(values: Tensor) -> Tensor:
 
 
 def title_of(scheme: str | None) -> str | None:
-    """As users know it. A GGUF file mixes several schemes."""
-    return "GGUF" if scheme in PLANES else scheme
+    """As users know it. A GGUF file mixes several schemes, and other files have q8 too."""
+    return "8 bits" if scheme == "q8" else "GGUF" if scheme in PLANES else scheme
 
 
 @functools.cache
@@ -174,6 +179,20 @@ def whole_groups(cols: range, scheme: str) -> range:
     """The inputs of the groups that `cols` touches."""
     group = GROUP[scheme]
     return range(cols.start // group * group, -(-cols.stop // group) * group)
+
+
+def regroup(owners: Tensor, scheme: str) -> tuple[Tensor, Tensor]:
+    """Sorts inputs by the group that owns them in a file, and pads each to the scheme's groups.
+
+    Returns the `order`, and the file's group for each new group.
+    """
+    group = GROUP[scheme]
+    ranked, inputs = owners.sort(stable=True)
+    counts = ranked.bincount()
+    padding = -counts % group
+    order = torch.full((len(owners) + int(padding.sum()),), -1, dtype=torch.int32)
+    order[torch.arange(len(owners)) + (padding.cumsum(0) - padding)[ranked]] = inputs.int()
+    return order, torch.repeat_interleave((counts + padding) // group)
 
 
 def split_nibbles(codes: Tensor) -> Tensor:

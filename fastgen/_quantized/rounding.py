@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastgen._quantized.packed import (
+    FP8,
     GROUP,
     IQ4_LEVELS,
     NF4_LEVELS,
@@ -131,6 +132,12 @@ def _nf4(groups: Tensor, shares: Tensor) -> tuple[Tensor, ...]:
     return join_nibbles(codes.to(torch.uint8)), scales
 
 
+def _fp8(groups: Tensor, shares: Tensor) -> tuple[Tensor, ...]:
+    values = groups.float()
+    scales = values.abs().amax(-1, keepdim=True) / torch.finfo(FP8).max
+    return (values / scales.clamp(min=1e-38)).to(FP8).view(torch.uint8), scales
+
+
 def _iq4(groups: Tensor, shares: Tensor) -> tuple[Tensor, ...]:
     """The largest weight gets the farthest level."""
     values, levels = groups.float(), torch.tensor(IQ4_LEVELS)
@@ -146,6 +153,7 @@ _ROUNDERS: dict[str, Callable[[Tensor, Tensor], tuple[Tensor, ...]]] = {
     "int8": _int8,
     "int4": _int4,
     "nf4": _nf4,
+    "fp8": _fp8,
     **{name: partial(_planes, SCHEMES[name]) for name in PLANES},
     "iq4": _iq4,
 }

@@ -1,4 +1,5 @@
 import copy
+import hashlib
 import random
 
 import torch
@@ -16,6 +17,12 @@ TEXT = "The miller's daughter spun straw all night, and by morning the room was 
 
 def values(block):
     return block.dequantize() if isinstance(block, Packed) else block.float().clone()
+
+
+def digest(matrix):
+    """Of its values in bfloat16. Adding 0 makes -0 into 0."""
+    rounded = (matrix.bfloat16() + 0).contiguous()
+    return hashlib.sha256(rounded.view(torch.uint8).numpy()).hexdigest()[:16]
 
 
 def read_all(folder, scheme=None):

@@ -1,8 +1,10 @@
-"""Checkpoints that other people's code quantizes: bitsandbytes, and auto-round's packers."""
+"""Checkpoints that other people's code quantizes: bitsandbytes, auto-round and transformers."""
 
 import json
 import re
 import shutil
+from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 import torch.nn.functional as F
@@ -12,11 +14,41 @@ from safetensors.torch import load_file, save_file
 from fastgen._checkpoint.names import Names
 from tests import tiny
 
+COMPRESSED = Path(__file__).parent / "llm-compressor"
+
 
 def copy_tokenizer(original, folder):
     folder.mkdir(parents=True, exist_ok=True)
     for path in original.glob("tokenizer*"):
         shutil.copyfile(path, folder / path.name)
+
+
+def copy_compressed(name, folder):
+    """One of the checkpoints that llm-compressor wrote, with a tokenizer."""
+    shutil.copytree(COMPRESSED / name, folder)
+    tiny.save_tokenizer(folder)
+    return folder
+
+
+def save_fp8(original, folder, block=(32, 64)):
+    """transformers rounds the layers, whose sides `block` divides. Returns the values it reads."""
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
+
+    settings = transformers.FineGrainedFP8Config(weight_block_size=block)
+    quantizer = SimpleNamespace(quantization_config=settings)
+    state, values = load_file(original / "model.safetensors"), {}
+    for name, weight in list(state.items()):
+        if name.endswith("_proj.weight"):
+            parts = Fp8Quantize(quantizer).convert({name: [weight]})
+            weight = Fp8Dequantize(quantizer)._dequantize_one(*parts.values(), torch.float32)
+            state |= parts
+        values[name.removeprefix("model.").removesuffix(".weight")] = weight
+    copy_tokenizer(original, folder)
+    config = json.loads((original / "config.json").read_text())
+    config["quantization_config"] = settings.to_dict()
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file(state, folder / "model.safetensors")
+    return values
 
 
 def save_nf4(original, folder, max_shard_size="5GB", **settings):

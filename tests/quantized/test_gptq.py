@@ -166,7 +166,7 @@ def test_two_bare_files_are_not_chosen_between(damaged):
     ("settings", "phrase"),
     [
         ({"quant_method": "hqq", "bits": 4}, "hqq"),
-        ({"quant_method": "compressed-tensors", "format": "pack-quantized"}, "compressed-tensors"),
+        ({"quant_method": "compressed-tensors", "format": "marlin-24"}, "marlin-24"),
         ({"quant_method": "gptq", "bits": 8}, '"bits" is 8'),
         ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "marlin"),
         ({"bits": 4, "is_marlin_format": True}, "marlin"),

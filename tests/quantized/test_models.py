@@ -16,7 +16,7 @@ from tests.engine.helpers import BACKENDS, bits, build, greedy, ids, oracle, pic
 from tests.quantized import others
 from tests.quantized.helpers import SCHEMES, read_all, save, with_weights
 
-CASES = [*SCHEMES, "bitsandbytes", "gptq", "gptq-desc-act", "int8-cache"]
+CASES = [*SCHEMES, "bitsandbytes", "gptq", "gptq-desc-act", "fp8", "int8-cache"]
 PROMPTS = [ids(3, 1), ids(40, 2)]
 each_backend = pytest.mark.parametrize("backend", BACKENDS)
 
@@ -28,6 +28,7 @@ def cases(folder, model, tmp_path_factory):
     others.save_nf4(folder, root / "bitsandbytes")
     others.save_gptq(model, folder, root / "gptq", 128, scale_sign=-1)
     others.save_gptq(model, folder, root / "gptq-desc-act", 64, shuffled=True)
+    others.save_fp8(folder, root / "fp8")
     for scheme in SCHEMES:
         save(folder, root / f"saved-{scheme}", scheme)
     return {

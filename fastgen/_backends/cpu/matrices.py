@@ -22,6 +22,7 @@ SCHEMES = {
     "q8_fine": 7,
     "q8": 8,
     "iq4": 9,
+    "fp8": 10,
 }
 SCHEMES |= {f"q{bits}_zp": bits for bits in (4, 5, 6, 8)}
 INT8_BY_BYTES = 3
@@ -56,7 +57,8 @@ def scheme_of(weights: Packed, isa: str) -> int:
 
 def units(block: Packed, isa: str) -> list[Tensor]:
     """Its tensors, viewed so that an element is what a panel keeps together of one output."""
-    unit = torch.float16 if scheme_of(block, isa) == SCHEMES["int8"] else torch.float32
+    in_pairs = scheme_of(block, isa) in (SCHEMES["int8"], SCHEMES["fp8"])
+    unit = torch.float16 if in_pairs else torch.float32
     zeros = [t.view(torch.int8) if t.itemsize == 1 else t for t in block.tensors[2:]]
     return [block.codes.contiguous().view(unit), block.scales, *zeros]
 
@@ -69,7 +71,8 @@ def groups_of(weights: Packed) -> int:
 def staged_floats(matrix: Matrix) -> int:
     """The room that a row of its inputs takes. Once rounded, they are `Inputs` in quantized.cpp."""
     if isinstance(data := matrix.data, Packed):
-        return groups_of(data) * (GROUP[data.scheme] // 2 + 3)
+        inputs_to_a_float = 1 if data.scheme == "fp8" else 2
+        return groups_of(data) * (GROUP[data.scheme] // inputs_to_a_float + 3)
     return round_up(matrix.cols, LANES)
 
 

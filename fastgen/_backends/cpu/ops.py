@@ -129,6 +129,8 @@ class CpuBackend(Backend):
         )
         for panels, part in zip(matrix.tensors, parts, strict=True):
             part = part if part.stride(1) == 1 else part.contiguous()
+            if isinstance(block, Packed) and part.dtype == torch.bfloat16:
+                part = part.view(torch.float16)  # `pack` would pair the scales, as it does weights
             shape = (first, *part.shape, part.stride(0), panels.shape[1] * (1 + matrix.gated))
             self._launch("pack", panels[half:], part, DTYPES[part.dtype], *shape)
 
@@ -353,7 +355,8 @@ class CpuBackend(Backend):
             columns = GROUP[data.scheme] if data.order is None else inputs
             self._follow(x, columns, f"{kind}round_inputs", *given, *how)
             name = f"{kind}quantized_linear"
-            operands = [staged, data.codes, data.scales, _or_null(data.zeros), scheme, groups]
+            tensors = (data.codes, data.scales, _or_null(data.zeros))
+            operands = [staged, *tensors, scheme, DTYPES[data.scales.dtype], groups]
         else:
             dtype = DTYPES[self.dtype]
             rounds = self.dtype == torch.bfloat16 and matrices.has(self._pool.isa, "BF16")

@@ -102,6 +102,9 @@ def weights_of(
         scale = _piece(scales, row, step, WIDTH // GROUP, STEP // GROUP)[:, :, None]
         if SCHEME == "int8":
             weights = tl.reshape(floats_of(_piece(codes, row, step, WIDTH, STEP)), shape) * scale
+        elif SCHEME == "fp8":
+            levels_over_256 = _fp8(_piece(codes, row, step, WIDTH, STEP))
+            weights = tl.reshape(levels_over_256, shape) * (scale.to(tl.float32) * 256)
         elif SCHEME == "nf4":
             pairs = _piece(codes, row, step, WIDTH // 2, STEP // 2).to(tl.int32)
             weights = tl.reshape(_levels(levels, tl.join(pairs & 15, pairs >> 4)), shape) * scale
@@ -228,6 +231,13 @@ def floats_of(codes: tl.tensor) -> tl.tensor:
     """int8 as float32. A card converts integers slowly, so each is put in a float's mantissa."""
     bits = codes.to(tl.uint8, bitcast=True).to(tl.int32) ^ 0x4B000080  # 2^23 + 128 + code
     return bits.to(tl.float32, bitcast=True) - 8388736.0
+
+
+@triton.jit
+def _fp8(codes: tl.tensor) -> tl.tensor:
+    """E4M3 over 256, as float32. Cards before Ada lack the type, so the bits become a float16's."""
+    bits = codes.to(tl.int8, bitcast=True).to(tl.int16) << 7 & ~0x4000
+    return bits.to(tl.float16, bitcast=True).to(tl.float32)
 
 
 @triton.jit

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from fastgen._backends.cpu import matrices
 from fastgen._backends.layout import Feed
 from fastgen._quantized import rounding
-from fastgen._quantized.packed import GROUP, rotate
+from fastgen._quantized.packed import GROUP, Packed, rotate
 from tests.backends.ops.conftest import KINDS, NATIVE, OTHER_PRODUCTS
 from tests.backends.ops.harness import (
     assert_close,
@@ -22,7 +22,7 @@ from tests.backends.ops.harness import (
 )
 
 
-@pytest.fixture(params=["int8", "int4", "nf4", "rotated"])
+@pytest.fixture(params=["int8", "int4", "nf4", "rotated", "fp8"])
 def scheme(request):
     return request.param
 
@@ -49,6 +49,7 @@ def expected(x, weights, gated=False, addend=0):
 def assert_near(found, wanted, ops, scheme, exact_inputs=False):
     """The native kernels round int4's inputs to 8 bits, and nf4's levels to 11."""
     errors = {"int8": 1e-4, "int4": 0 if exact_inputs else 2e-2, "nf4": 3e-3, "rotated": 1e-4}
+    errors["fp8"] = 0
     if ops.name == "cpu" and matrices.has(ops._pool.isa, "DOT"):
         errors["rotated"] = 2e-2  # with 8-bit inputs too
     if ops.name == "cpu" and (error := errors[scheme]):
@@ -152,6 +153,26 @@ def test_rounding_the_rotated_inputs_is_int8s_only_error(backend, kind, rows):
     scales /= 127 if matrices.has(ops._pool.isa, "DOT") else 32767
     rounded = rotate(((groups * (1 / scales)).round() * scales).flatten(1))
     assert_close(product(ops, x, weights), expected(rounded, weights), torch.float32)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("rows", [1, 64])
+def test_every_fp8_code_has_its_exact_level(backend, kind, rows):
+    codes = torch.arange(256, dtype=torch.uint8).repeat(16)[torch.arange(4096) * 67 % 4096]
+    codes = codes.where(codes & 127 != 127, 0).view(64, 64)  # less the two that are NaN
+    weights = Packed("fp8", 64, codes, torch.ones(64, 1))
+    found = product(backend(kind), torch.eye(64)[:rows], weights)
+    assert torch.equal(found, codes.view(torch.float8_e4m3fn).float().T[:rows])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("scheme", ["int4", "int8", "q8"])
+@pytest.mark.parametrize("scale_dtype", [torch.bfloat16, torch.float32])
+def test_scales_that_float16_cannot_hold(backend, kind, scheme, scale_dtype):
+    ops, x, usual = backend(kind), random(3, 192), quantize(random(40, 192), scheme)
+    usual = replace(usual, scales=usual.scales.bfloat16().half())
+    small = replace(usual, scales=usual.scales.to(scale_dtype) * 2.0**-40)
+    assert torch.equal(product(ops, x, small) * 2.0**40, product(ops, x, usual))
 
 
 def test_the_rotation_is_sylvesters_hadamard_matrix():

@@ -6,6 +6,7 @@
 using u8 = uint8_t;
 using i16 = int16_t;
 typedef i16 Words __attribute__((vector_size(WIDTH * 4)));
+typedef i16 HalfWords __attribute__((vector_size(WIDTH * 2)));
 typedef u16 Pairs __attribute__((vector_size(WIDTH * 4)));
 typedef u8 Bytes __attribute__((vector_size(WIDTH * 4)));
 
@@ -139,6 +140,17 @@ INLINE CodeSums add_codes(CodeSums sums, Bytes codes, Ints x) {
 
 // The low (0) or high (1) nibble of each byte.
 INLINE Bytes nibbles(Bytes packed, int which) { return (Bytes)((Pairs)packed >> 4 * which) & 15; }
+
+// The low byte of each word, taken as signed.
+template <class W>
+INLINE W low_bytes_times_128(W words) {
+#if defined(X86)
+  if constexpr (sizeof(W) == 16) return (W)_mm_maddubs_epi16(_mm_set1_epi16(128), (__m128i)words);
+  else return (W)_mm256_maddubs_epi16(_mm256_set1_epi16(128), (__m256i)words);
+#else
+  return (W)((Shorts)words << 8) >> 1;
+#endif
+}
 
 // table[index] for each byte. Each 16 bytes of the register have a table of their own.
 INLINE Bytes look_up(Bytes table, Bytes index) {

@@ -1,6 +1,7 @@
 // Products with quantized weights, in integers. Each group of a row's inputs is rounded first, to 8
 // or 16 bits. A group's sum is exact, and groups are scaled and added in order, so no choice of
-// tile, block or thread can change an output's bits.
+// tile, block or thread can change an output's bits. FP8's inputs stay floats, and a group's sum is
+// one chain of multiply-adds.
 #include "blocks.h"
 #include "hadamard.h"
 #include "product.h"
@@ -114,6 +115,38 @@ INLINE void add_group(float* sums, const u8* codes, i64 apart, i64 ahead,
   }
 }
 
+#if defined(ISA_avx2)
+// A lone row of FP8 in four panels, with the sums of `add_tile`. The float16 pass through memory:
+// Zen widens them from there twice as fast as from a register.
+template <>
+INLINE void add_group<Fp8, 8>(float* sums, const u8* codes, i64 apart, i64 ahead,
+                              const Factors<8>& factors, const Inputs<Fp8>* x, i64) {
+  constexpr int PANELS = 4, RUN = 8;  // inputs
+  Vec dots[PANELS * PARTS] = {};
+  for (i64 first = 0; first < Fp8::GROUP; first += RUN) {
+    Words halves[PANELS][RUN];
+    UNROLL for (int p = 0; p < PANELS; p++) {
+      UNROLL for (int k = 0; k < RUN; k += 2) {
+        const u8* pairs = codes + p * apart + (first + k) * LANES;
+        if (k * LANES % 64 == 0) __builtin_prefetch(pairs + ahead, 0, 2);
+        Fp8::to_halves(halves[p] + k, pairs);
+      }
+    }
+    asm("" : "+m"(halves));
+    UNROLL for (int k = 0; k < RUN; k++) {
+      const Vec input = splat(x->values[first + k]);
+      UNROLL for (int n = 0; n < PANELS * PARTS; n++) {
+        const Half* weights = (const Half*)&halves[n / PARTS][k] + n % PARTS * WIDTH;
+        dots[n] = mul_add(load(weights), input, dots[n]);
+      }
+    }
+  }
+  UNROLL for (int n = 0; n < PANELS * PARTS; n++) {
+    store(sums + n * WIDTH, mul_add(dots[n], factors.scales[n], load(sums + n * WIDTH)));
+  }
+}
+#endif
+
 template <class Scheme>
 struct InOrder {
   static constexpr int of(int lane) { return (lane / 8 * 8 + Scheme::ORDER[lane % 8]) % WIDTH; }
@@ -160,6 +193,14 @@ void round_groups(Inputs<Scheme>* const* to, const float* const* x, int count) {
       }
       to[g]->start = ((Ints)-halves)[0];
     }
+  }
+}
+
+template <>
+void round_groups<Fp8>(Inputs<Fp8>* const* to, const float* const* x, int count) {
+  for (int g = 0; g < count; g++) {
+    std::copy_n(x[g], Fp8::GROUP, to[g]->values);
+    to[g]->scale = 1;
   }
 }
 
@@ -235,7 +276,7 @@ struct QuantizedLinear {
   const u8* codes;
   const void* scales;
   const u8* zeros;
-  i64 scheme, groups;
+  i64 scheme, scale_dtype, groups;
 };
 
 // `rows` may be a compile-time 1, which leaves the registers to that case alone.
@@ -243,7 +284,6 @@ template <class Scheme, int REGS, class Rows>
 __attribute__((flatten, noinline)) static void run_task(const QuantizedLinear& a, i64 first,
                                                         Rows rows, i64 panel, int panels) {
   const auto* x = (const Inputs<Scheme>*)a.staged + first * a.groups;
-  const auto* scales = (const typename Scheme::Scale*)a.scales;
   const i64 groups = a.groups, lead = std::min(groups, AHEAD_BYTES / Scheme::BYTES);
   alignas(64) float sums[BLOCK_ROWS * COLUMNS];
   std::fill_n(sums, rows * COLUMNS, 0.f);
@@ -252,10 +292,16 @@ __attribute__((flatten, noinline)) static void run_task(const QuantizedLinear& a
     for (int p = 0; p < panels; p += REGS / PARTS) {
       const i64 at = (panel + p) * groups + g;
       Factors<REGS> factors;
+      auto place_of = [&](int n) { return (at + n / PARTS * groups) * LANES + n % PARTS * WIDTH; };
+      with_dtype(a.scale_dtype, [&](auto* type) {
+        UNROLL for (int n = 0; n < REGS; n++) {
+          const auto* scales = (decltype(type))a.scales + place_of(n);
+          if (n % PARTS == 0) __builtin_prefetch(scales + skip * LANES);
+          factors.scales[n] = load(scales) * Scheme::UNIT;
+        }
+      });
       UNROLL for (int n = 0; n < REGS; n++) {
-        const i64 place = (at + n / PARTS * groups) * LANES + n % PARTS * WIDTH;
-        if (n % PARTS == 0) __builtin_prefetch(scales + place + skip * LANES);
-        factors.scales[n] = load(scales + place) * Scheme::UNIT;
+        const i64 place = place_of(n);
         if constexpr (std::is_same_v<Scheme, Int4>) {
           if (n % PARTS == 0) __builtin_prefetch(a.zeros + place + skip * LANES);
           factors.zeros[n] = load(a.zeros + place);
@@ -282,8 +328,14 @@ static void run_block(const QuantizedLinear& a, i64 first, i64 rows, i64 panel, 
     if (rows > TILE_ROWS<NARROW> && panels == 4)
       return run_task<Scheme, 4>(a, first, rows, panel, panels);
   }
-  if (rows > 1) run_task<Scheme, NARROW>(a, first, rows, panel, panels);
-  else run_task<Scheme, NARROW>(a, first, std::integral_constant<i64, 1>(), panel, panels);
+  if (rows > 1) return run_task<Scheme, NARROW>(a, first, rows, panel, panels);
+  constexpr std::integral_constant<i64, 1> ONE_ROW;
+  // A multiply-add of floats waits for the one before, so a lone row needs more sums at once.
+  if constexpr (std::is_same_v<Scheme, Fp8>) {
+    constexpr int WIDE = PARTS == 2 ? 8 : 4;
+    if (panels * PARTS >= WIDE) return run_task<Scheme, WIDE>(a, first, ONE_ROW, panel, panels);
+  }
+  run_task<Scheme, NARROW>(a, first, ONE_ROW, panel, panels);
 }
 
 OP(quantized_linear, QuantizedLinear) {

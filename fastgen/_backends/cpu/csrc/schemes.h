@@ -1,7 +1,7 @@
-// How each scheme's codes become the operands of integer products.
+// How each scheme's codes become the operands of products, which are in integers but for FP8.
 //
 // Codes, scales and zeros each lie in panels of 16 outputs. A panel interleaves its outputs' codes
-// four bytes at a time, or two where int8 meets 16-bit inputs.
+// four bytes at a time, or two for FP8 and where int8 meets 16-bit inputs.
 #pragma once
 
 #include "integers.h"
@@ -11,7 +11,6 @@
 // word `place(s)`. It unpacks the weight 0 as BIAS.
 struct Int8 {
   using Value = i16;
-  using Scale = Half;
   using Sums = Ints;
   static constexpr int GROUP = 64, BYTES = GROUP * LANES, SPLIT = 1, LARGEST = 32767, BIAS = 0;
   static constexpr int ORDER[8] = {0, 1, 2, 3, 4, 5, 6, 7};
@@ -76,7 +75,6 @@ struct Nf4Tables {
 };
 
 struct Nf4 : Int8 {
-  using Scale = float;
   static constexpr int BYTES = GROUP * LANES / 2, SPLIT = 4;
   static constexpr int ORDER[8] = {0, 2, 4, 6, 1, 3, 5, 7};
   static constexpr float UNIT = 1.f / 1023;
@@ -148,6 +146,34 @@ struct Iq4 : Planes<8, 32> {
   }
 };
 
+// FP8's levels span 18 bits, so they meet the inputs as floats. A code with a zero put in above its
+// exponent is the float16 of its level over 256, subnormal levels too.
+struct Fp8 : Int8 {
+  using Value = float;
+  using Sums = Vec;
+  static constexpr int SPLIT = 2;
+  static constexpr float UNIT = 256;
+
+  // From words that each hold two codes, the first codes' float16 and then the second codes'.
+  template <class W>
+  static INLINE void to_halves(W* halves, const u8* codes) {
+    constexpr i16 KEPT = (i16)0xbf80;
+    const W pairs = read<W>(codes);
+    halves[0] = low_bytes_times_128(pairs) & KEPT;
+    halves[1] = pairs >> 1 & KEPT;
+  }
+  static INLINE void unpack(Words* weights, const u8* codes, i64 i) {
+    HalfWords halves[2];
+    to_halves(halves, codes + i * WIDTH * 2);
+    UNROLL for (int j = 0; j < 2; j++) weights[j] = (Words)load((const Half*)&halves[j]);
+  }
+  template <int CHAINS>
+  static INLINE Sums add(Sums sums, Words weights, Ints x) {
+    return mul_add((Vec)weights, (Vec)x, sums);
+  }
+  static INLINE Vec total(Sums sums) { return sums; }
+};
+
 // Calls f with the scheme that a number stands for (SCHEMES in matrices.py).
 template <class F>
 INLINE void with_scheme(i64 scheme, F f) {
@@ -160,6 +186,7 @@ INLINE void with_scheme(i64 scheme, F f) {
   else if (scheme == 7) f(Planes<8, 16>());
   else if (scheme == 8) f(Planes<8, 32>());
   else if (scheme == 9) f(Iq4());
+  else if (scheme == 10) f(Fp8());
 #if defined(HAS_DOT)
   else f(Int8ByBytes());
 #endif

@@ -193,7 +193,15 @@ INLINE void add_products(V (&sums)[ROWS][REGS], R row, C column) {
   }
 }
 
-INLINE Bits widen(const void* p) { return __builtin_convertvector(read<Shorts>(p), Bits); }
+INLINE Bits widen(const void* p) {
+#if defined(ISA_avx512)
+  return (Bits)_mm512_cvtepu16_epi32(read<__m256i>(p));
+#elif defined(ISA_avx2)
+  return (Bits)_mm256_cvtepu16_epi32(read<__m128i>(p));
+#else
+  return __builtin_convertvector(read<Shorts>(p), Bits);
+#endif
+}
 
 INLINE Vec load(const float* p) { return read<Vec>(p); }
 INLINE Vec load(const BFloat* p) { return (Vec)(widen(p) << 16); }

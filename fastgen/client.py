@@ -143,6 +143,7 @@ class ModelClient:
     def _socket(self, kind: int) -> zmq.Socket:
         socket: zmq.Socket = zmq.Context.instance().socket(kind)
         socket.linger, socket.ipv6 = 0, ":" in self._host
+        socket.handshake_ivl = 0  # or else libzmq would give up after 30 s, whatever `timeout` is
         if self._key is not None:
             socket.plain_username, socket.plain_password = b"fastgen", self._key.encode()
         return socket

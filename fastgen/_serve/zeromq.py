@@ -54,6 +54,7 @@ class Sockets:
         socket.zap_domain = b"fastgen"
         if self._key is not None:
             socket.plain_server = True
+            socket.handshake_ivl = 0  # a login waits for the model to load, however long that is
         try:
             socket.bind(f"tcp://{f'[{address}]' if ':' in address else address}:{port or '*'}")
         except zmq.ZMQError as error:

@@ -197,6 +197,8 @@ def _wait_out_rate_limit(error: BaseException) -> bool:
     if response is None or response.status_code != _TOO_MANY_REQUESTS:
         return False
     url, timeout = str(response.request.url), constants.HF_HUB_ETAG_TIMEOUT
+    if not url.startswith(f"{constants.ENDPOINT}/api/"):  # a file's host must not get the token
+        return False
     http_backoff(response.request.method, url, headers=build_hf_headers(), timeout=timeout)
     return True
 

@@ -14,6 +14,7 @@ from huggingface_hub import constants
 from huggingface_hub.utils import _http
 
 from fastgen import CheckpointError, ConfigError, FastGen, GenArgs, RequestError, batch
+from fastgen._base.downloads import Repository
 from fastgen._checkpoint import locate, open_checkpoint
 from fastgen._checkpoint.hub import locate_adapter
 from fastgen._cli.main import main
@@ -255,6 +256,19 @@ def test_a_rate_limit_that_lasts_is_named(hub, monkeypatch):
     hub.limited = repeat(True)
     with refused(REPO, "no more requests", "later"):
         locate(REPO)
+
+
+def test_a_rate_limit_at_a_files_host_sends_no_token_there(hub, copy, monkeypatch):
+    def limited(*args, **named):
+        request = httpx.Request("GET", "http://localhost/storage/weights")
+        response = httpx.Response(429, request=request)
+        raise huggingface_hub.errors.HfHubHTTPError("slow down", response=response)
+
+    hub.publish(copy("safetensors"))
+    monkeypatch.setattr(Repository, "fetch", limited)
+    with refused(REPO, "no more requests"):
+        locate(REPO)
+    assert "/storage/weights" not in hub.requests
 
 
 def test_an_unusable_tokenizer_is_refused_before_the_weights_are_fetched(hub, tmp_path):

@@ -29,11 +29,11 @@ _KEY = re.compile(
     r"\.lora_(?P<side>[AB])(?:\.[^.]+)?\.weight"  # a raw state dict has the adapter's name too
 )
 _EXPERTS = re.compile(r"\.(experts|block_sparse_moe|mlp\.gate)\.")
-# Ways to draw A and B that leave the base weights alone, in PEFT and in its forks. The others, such
-# as PiSSA, OLoRA and LoftQ, train against base weights that they altered.
+# Ways to draw A and B that leave the base weights alone: PEFT's, and then those of other trainers.
+# The rest, such as PiSSA, OLoRA and LoftQ, train against base weights that they altered.
 _PLAIN_INITIALIZER = re.compile(
-    r"true|false|default|eva|orthogonal|mica|nora|gaussian|random|zeros?|normal|uniform"
-    r"|(kaiming|xavier|glorot|he|lecun)([-_](normal|uniform))?",
+    r"true|false|gaussian|eva|orthogonal|mica|nora"
+    r"|default|random|zeros|(kaiming|xavier)(_normal|_uniform)?",
     re.IGNORECASE,
 )
 _IMPLEMENTED = {

@@ -7,7 +7,7 @@ from fastgen._checkpoint.spec import LayerSpec, ModelSpec
 
 def _spec(config: Config) -> ModelSpec:
     config.require("layer_norm_elementwise_affine", True)
-    config.require("learned_embeddings", True)  # Galactica's, which nothing reads
+    config.require("learned_embeddings", True)  # in Galactica's own code, false means sinusoids
     before, dim = config.flag("do_layer_norm_before"), config.size("hidden_size")
     embedding_dim = config.size("word_embed_proj_dim", dim)
     return ModelSpec(

@@ -16,10 +16,10 @@ from functools import cache, partial
 from typing import Any, Self, TypeVar
 
 import torch
-from tqdm.auto import tqdm
 
 from fastgen._base import checks
 from fastgen._base.options import RANK_TIMEOUT, Options
+from fastgen._base.progress import progress_bar
 from fastgen._base.settings import declared
 from fastgen._checkpoint.model_args import ModelArgs
 from fastgen._engine import building, feeding
@@ -74,6 +74,7 @@ class FastGen:
         device: str | torch.device | None = None,
         tokenizer_path: str | os.PathLike[str] | None = None,
         *,
+        meta_chat_format: bool = False,
         revision: str | None = None,
         dtype: str | torch.dtype = "auto",
         backend: str = "auto",
@@ -86,6 +87,7 @@ class FastGen:
         quantize: str | None = None,
         kv_dtype: str | None = None,
         lora: Mapping[str, str | os.PathLike[str]] | None = None,
+        lora_any_base: bool = False,
         speculate: int | None = None,
         draft: str | os.PathLike[str] | None = None,
         draft_quantize: str | None = None,
@@ -364,7 +366,8 @@ class FastGen:
             with session:
                 updates: Iterable[Update] = session.run()
                 if shown:  # even a hidden bar starts a thread
-                    updates = tqdm(updates, total=len(session.lengths(0)), unit="sample")
+                    total = len(session.lengths(0))
+                    updates = progress_bar(iterable=updates, total=total, unit="sample")
                 results = sorted(updates, key=lambda update: update.index)
         finally:  # another thread may replace `self.stats` before the caller reads it
             self.stats = stats = session.stats()

@@ -31,6 +31,10 @@ class Options:
         "the file, folder or id of a tokenizer that is not beside the weights",
         metavar="PATH",
     )
+    # This and lora_any_base only lift a refusal, so a job may add them as it goes on.
+    meta_chat_format: bool = _harmless(
+        False, bool, "chat in Llama 2's or Llama 3's format with a model that has no template"
+    )
     revision: str | None = _harmless(
         None, str, "a branch, tag or commit of the model on Hugging Face", metavar="NAME"
     )
@@ -74,6 +78,7 @@ class Options:
         None, str, "of the KV cache; int8 nearly doubles what it holds", choices=("auto", "int8")
     )
     lora: dict[str, Any] = _harmless(None, dict, "a PEFT adapter; repeatable", metavar="NAME=PATH")
+    lora_any_base: bool = _harmless(False, bool, "take adapters that name another base model")
     offload: str | None = setting(
         None,
         str,

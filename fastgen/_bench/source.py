@@ -23,7 +23,8 @@ def start(model: str, random: bool, options: Options, progress: bool) -> Core:
     with ExitStack() as held:
         given = model, random, progress, options.revision
         source = ranks.together(lambda: held.enter_context(open_source(*given)))
-        adapters = lora.load(options.lora, source.args, "" if random else model, ranks, progress)
+        base = "" if random or options.lora_any_base else model
+        adapters = lora.load(options.lora, source.args, base, ranks, progress)
         return building.start(source, options, progress, adapters)
 
 

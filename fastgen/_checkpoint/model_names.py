@@ -8,12 +8,15 @@ from fastgen._base.downloads import REPO
 
 _CACHED = re.compile(r"models--([^/]+?)--([^/]+)/snapshots/")
 _GGUF_ENDING = re.compile(r"([-.]\w+(-\d+-of-\d+)?\.gguf|:.*)$")  # with its type's name
+_GGUF_TYPE = re.compile(r"[-._]i?q\d(_[a-z\d]{1,2}\b|_k(?=_))+")  # as in the id X-Q4_K_M-GGUF
 # Words that mirrors and quantized releases add to a name, or drop from it.
 _PACKAGING = re.compile(
     r"hf|meta|unsloth|gguf|i1|imat(rix)?|gptq|awq|bnb|nf4|marlin|quantized|dynamic|block|sharded"
     r"|safetensors|\d+bits?|(int|b?f|fp)\d+|w\d+a\d+|g\d+|\d+g"
 )
 _TUNED = {"instruct", "chat", "it"}
+# In a published name, each of these marks a model that was trained apart from its namesake.
+_VARIANTS = _TUNED | {"base", "coder", "math", "thinking"}
 
 
 def same_model(first: str, second: str) -> bool:
@@ -21,10 +24,15 @@ def same_model(first: str, second: str) -> bool:
 
 
 def other_model(first: str, second: str) -> bool:
-    """Whether they surely differ: both are published names, or one is the other's chat model."""
-    difference = _words(first) ^ _words(second)
-    are_published = _published(first) and _published(second)
-    return bool(difference) and (bool(are_published) or difference <= _TUNED)
+    """Whether they surely differ. A folder may have any name, and a copy may shorten its own."""
+    first_words, second_words = _words(first), _words(second)
+    difference = first_words ^ second_words
+    if not (_published(first) and _published(second)):
+        return bool(difference) and difference <= _TUNED
+    if first_words.isdisjoint(second_words):  # a trainer's own path, such as out/merged
+        return False
+    is_abridged = first_words <= second_words or second_words <= first_words
+    return not is_abridged or not difference.isdisjoint(_VARIANTS)
 
 
 def _published(model: str) -> str | None:
@@ -38,7 +46,7 @@ def _published(model: str) -> str | None:
 
 def _words(model: str) -> set[str]:
     name = Path(os.path.abspath(_published(model) or model)).name.lower()
-    name = _GGUF_ENDING.sub("", name)
+    name = _GGUF_TYPE.sub("", _GGUF_ENDING.sub("", name))
     # A point parts words, but not the digits of a version. llama2 and llama-2 are one name.
     parts = re.split(r"[-_ ]|(?<!\d)\.|\.(?!\d)", name)
     kept = (part for part in parts if not _PACKAGING.fullmatch(part))

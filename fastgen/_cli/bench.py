@@ -108,6 +108,7 @@ def _options(given: argparse.Namespace) -> Options:
             name in given for name in (*KINDS, "separate_reasoning")
         ),
         "the prompts are random ids, not text: drop --tokenizer-path": "tokenizer_path" in given,
+        "the prompts are random ids, not chats: drop --meta-chat-format": options.meta_chat_format,
         "random weights are not downloaded: drop --revision": given.random_weights
         and options.revision,
         "random prompts say nothing of drafting: time it with `fastgen generate`": drafts,
@@ -120,7 +121,7 @@ def _options(given: argparse.Namespace) -> Options:
 def _settings(given: argparse.Namespace, options: Options) -> dict[str, Any]:
     sampling = asdict(flags.gen_args(given)) | {"ignore_eos": True}
     del sampling["gen_length"]
-    apart = "device", "tokenizer_path", "lora"
+    apart = "device", "tokenizer_path", "meta_chat_format", "lora", "lora_any_base"
     return {
         "model": given.model,
         "random_weights": given.random_weights,

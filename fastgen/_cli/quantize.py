@@ -59,7 +59,9 @@ def run(given: argparse.Namespace) -> int:
     if given.threads:
         torch.set_num_threads(given.threads)
     read_tokenizer = None if given.tokenizer_path else load_vocabulary
-    folder = locate(given.model, given.revision, read_tokenizer=read_tokenizer)
+    folder = locate(
+        given.model, given.revision, progress=os.isatty(2), read_tokenizer=read_tokenizer
+    )
     path = None if given.tokenizer_path is None else Path(given.tokenizer_path).expanduser()
     with open_checkpoint(folder) as checkpoint:
         args = checkpoint.args

@@ -32,7 +32,7 @@ def session(address: str, name: str, options: Options, ranks: int) -> Iterator[t
     recipe, folder = copies.matching(Recipe(name, None, _Hosted, options, ranks))
     with open_checkpoint(folder) as checkpoint:
         args = checkpoint.args
-        prompter = Prompter(folder, options.tokenizer_path, args, checkpoint.eos_ids)
+        prompter = Prompter.of(folder, checkpoint, options)
     (replica,) = start(address, recipe)
     with closing(replica):
         context = replica.call("context")

@@ -69,13 +69,12 @@ def load(model: str, options: Options, args: GenArgs | None = None) -> Core:
     with ExitStack() as files:
         source = together(lambda: files.enter_context(open_checkpoint(folder)))
         together(lambda: args and checked_args(args, source.args.vocab_size))
-        prompter = together(
-            lambda: Prompter(folder, options.tokenizer_path, source.args, source.eos_ids)
-        )
-        adapters = lora.load(options.lora, source.args, model, ranks, progress)
+        prompter = together(lambda: Prompter.of(folder, source, options))
+        base = "" if options.lora_any_base else model
+        adapters = lora.load(options.lora, source.args, base, ranks, progress)
         draft = together(lambda: open_draft(files, options, source, prompter.tokenizer, progress))
         core = start(source, options, progress, adapters, draft)
-    core.prompter, core.name = prompter, model
+    core.prompter, core.lora_base = prompter, base
     return core
 
 
@@ -107,7 +106,10 @@ def start(
         if options.dtype == "auto":
             dtype = torch.float32
         else:
-            log.warning("this model may overflow float16 and say nothing: use bfloat16 or float32")
+            log.warning(
+                "this model may overflow float16, and a request in which it does will fail: "
+                "use bfloat16 or float32"
+            )
     scheme = source.schemes.get("layers.0.self_attn.q_proj")
     alike = vars(options) | dict.fromkeys(("device", "threads", "tokenizer_path", "lora", "draft"))
     models = vars(args), scheme, draft and (vars(draft.args), draft.schemes)

@@ -26,10 +26,11 @@ class Core:
     """`context` is the longest sequence that fits, and `remedy` says how to get a longer one."""
 
     prompter: Prompter  # absent where weights are only timed, and then answers have no text
+    lora_base = ""  # the name that an adapter's base must fit. Empty, any does
     rounding: str | None = None  # the scheme that a dense checkpoint was rounded to
 
     def __init__(self, engine: Engine, context: int, remedy: str, prefix_cache: bool) -> None:
-        self.engine, self.context, self.name = engine, context, ""
+        self.engine, self.context = engine, context
         self.args, self.ranks = engine.runner.model.args, engine.runner.ops.ranks
         self.adapters: dict[str, Adapter] = {}  # by name
         self._remedy, self._prefix_cache = remedy, prefix_cache
@@ -71,7 +72,7 @@ class Core:
                 raise ConfigError(f"an adapter named {name!r} is loaded: remove it first")
 
         self.ranks.together(check)
-        added = lora.load({name: path}, self.args, self.name, self.ranks)
+        added = lora.load({name: path}, self.args, self.lora_base, self.ranks)
         with self._naming:  # not held through a download, so the name may be taken by now
             check()
             self.set_adapters(self.adapters | added)

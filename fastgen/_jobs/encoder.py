@@ -32,7 +32,7 @@ def check_demands(job: Job, folder: Path, prompter: Prompter | None = None) -> N
         return
     if prompter is None:
         with open_checkpoint(folder) as source:
-            prompter = Prompter(folder, job.engine.tokenizer_path, source.args, source.eos_ids)
+            prompter = Prompter.of(folder, source, job.engine)
     try:
         prompter.matcher(prompter.raw([]), checked_args(job.args))
     except RequestError as error:

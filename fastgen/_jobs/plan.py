@@ -75,7 +75,7 @@ def make(job: Job) -> Plan | None:
         return None
     with open_checkpoint(folder) as checkpoint:
         model, cache = checkpoint.args, _cache(job, checkpoint, ranks.size)
-        prompter = Prompter(folder, job.engine.tokenizer_path, model, checkpoint.eos_ids)
+        prompter = Prompter.of(folder, checkpoint, job.engine)
     check_demands(job, folder, prompter)
     encoder, source = Encoder(job, prompter, model), Input(job)
     plan = Plan(encoder.context, *cache)

@@ -5,7 +5,6 @@ import secrets
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -40,7 +39,10 @@ def check(name: Any, path: Any) -> None:
 def load(
     paths: Mapping[Any, Any], args: ModelArgs, model: str, ranks: Ranks, progress: bool = False
 ) -> dict[str, Adapter]:
-    """Reads and checks each named adapter, on every rank. `model` is the base's folder or id."""
+    """Reads and checks each named adapter, on every rank.
+
+    `model` is the base's folder or id. If it is empty, an adapter may name any base.
+    """
 
     def read(name: Any, path: Any) -> Adapter:
         check(name, path)
@@ -50,7 +52,7 @@ def load(
         adapter = Adapter(peft.read_adapter(folder, args), secrets.token_bytes(16))
         base = peft.base_model(folder)
         if base and model and not same_model(base, model):
-            _refuse_or_warn(name, folder, base, model, ranks)
+            _refuse_or_warn(name, base, model, ranks)
         return adapter
 
     adapters = ranks.together(lambda: {name: read(name, path) for name, path in paths.items()})
@@ -62,15 +64,14 @@ def load(
     return adapters
 
 
-def _refuse_or_warn(name: str, folder: Path, base: str, model: str, ranks: Ranks) -> None:
+def _refuse_or_warn(name: str, base: str, model: str, ranks: Ranks) -> None:
     """An adapter holds nothing of its base but the shapes and a name."""
     if other_model(base, model):
         raise CheckpointError(
             f"the adapter {name} was made for {base}, not {model}: load that model, or if these "
-            f"are meant to go together, remove base_model_name_or_path from "
-            f"{folder / hub.ADAPTER_CONFIG}"
+            "are meant to go together, pass --lora-any-base"
         )
-    if ranks.rank == 0:  # a folder on disk may have any name
+    if ranks.rank == 0:  # a folder or a copy may have any name
         advice = "it fits, but is of use only if they have the same weights"
         log.warning("the adapter %s was made for %s, not %s: %s", name, base, model, advice)
 

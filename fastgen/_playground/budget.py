@@ -7,6 +7,7 @@ from fastgen._backends.reference import Backend
 from fastgen._base.options import Options
 from fastgen._checkpoint import locate, open_checkpoint
 from fastgen._checkpoint.quantizing import quantized
+from fastgen._engine.building import shows_progress
 from fastgen._models.loader import Loader, free_for_weights
 from fastgen._offload import sparse_moves
 from fastgen._offload.budget import outside_layers
@@ -21,7 +22,7 @@ def default_budget(model: str, options: Options) -> int | None:
     None leaves it to the engine, whose default is smaller where memory is short.
     """
     device, ranks = selection.join(options)
-    with open_checkpoint(locate(model, options.revision)) as source:
+    with open_checkpoint(locate(model, options.revision, progress=shows_progress())) as source:
         args = source.args
         ops = Backend(device, selection.pick_dtype(options, device, source.dtype), ranks)
         loader = Loader(quantized(source, options.quantize), ops, False)

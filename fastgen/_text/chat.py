@@ -21,21 +21,29 @@ from fastgen._text.messages import (
     unknown_role,
 )
 from fastgen._text.vocabulary import Vocabulary
-from fastgen.errors import RequestError
+from fastgen.errors import ConfigError, RequestError
 
 if TYPE_CHECKING:
     from fastgen._text.template import ChatTemplate
 
 
 class ChatFormat:
-    """A model's own template, or else Meta's format. Nothing is read before the first chat."""
+    """A model's own template, or else Meta's format. A template is compiled at the first chat."""
 
     def __init__(
-        self, vocabulary: Vocabulary, folder: Path, tokenizer: Path, tokenizer_named: bool
+        self,
+        vocabulary: Vocabulary,
+        folder: Path,
+        tokenizer: Path,
+        tokenizer_named: bool,
+        meta_chat_format: bool,
     ) -> None:
         self._vocabulary, self._folder = vocabulary, folder
         self._tokenizer, self._tokenizer_named = tokenizer, tokenizer_named
         self._folders = settings_of(tokenizer), folder  # where a template may be
+        self._meta_chat_format = meta_chat_format
+        if meta_chat_format and (found := find_template(*self._folders)):
+            raise ConfigError(f"{found[1]} has this model's chat template: drop --meta-chat-format")
 
     @property
     def source(self) -> str | None:
@@ -89,14 +97,16 @@ class ChatFormat:
 
     @cached_property
     def _family_format(self) -> Callable[[Vocabulary, list[Message], str], Pieces]:
+        is_llama = model_type(self._folder) == "llama"
         is_metas = has_metas_format(self._folder, self._tokenizer, self._tokenizer_named)
         # Mistral, Phi-3 and SmolLM3 have Llama's vocabularies too, but other formats.
-        if is_metas and model_type(self._folder) == "llama":
+        if self._meta_chat_format or (is_llama and is_metas):
             return family_format(self._vocabulary)
+        if_metas = "pass --meta-chat-format if it was trained on Meta's, " if is_llama else ""
         beside = "" if is_gguf(self._folder) else "put its chat_template.jinja beside it, "
         raise RequestError(
             f"this model has no chat template: {beside}name a tokenizer that has one with "
-            "--tokenizer-path, or give a raw prompt "
+            f"--tokenizer-path, {if_metas}or give a raw prompt "
             "(--no-instruction-tags, or `generate` in Python)"
         )
 

@@ -98,8 +98,9 @@ def _allowed(tools: list[Json], choice: Any) -> tuple[list[Json], Any]:
             "and a list of function tools"
         )
     kept = [tool for tool in tools if tool["function"]["name"] in names]
-    for name in names - {tool["function"]["name"] for tool in kept}:
-        raise RequestError(f"tool_choice allows {brief(name)}, which is not in tools: add it")
+    if unknown := names - {tool["function"]["name"] for tool in kept}:
+        first = min(map(brief, unknown))
+        raise RequestError(f"tool_choice allows {first}, which is not in tools: add it")
     return kept, mode
 
 

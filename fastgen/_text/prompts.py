@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from fastgen._base.gguf_files import is_gguf
+from fastgen._base.options import Options
 from fastgen._text import grammar
 from fastgen._text.budget import Budget, Pieces, Side, Text, ids_of
 from fastgen._text.call_forms import Calling
@@ -31,6 +32,7 @@ from fastgen.config import GenArgs
 from fastgen.errors import CheckpointError, RequestError
 
 if TYPE_CHECKING:
+    from fastgen._checkpoint.checkpoint import Checkpoint
     from fastgen._checkpoint.model_args import ModelArgs
 
 # Configs often leave these out of their EOS ids, and a model would then talk on past its turn.
@@ -71,6 +73,7 @@ class Prompter:
         tokenizer_path: str | os.PathLike[str] | None,
         args: "ModelArgs",
         eos_ids: tuple[int, ...],
+        meta_chat_format: bool = False,
     ) -> None:
         self.tokenizer = Tokenizer(path := tokenizer_of(folder, tokenizer_path))
         self.vocabulary = vocabulary = self.tokenizer._vocabulary
@@ -83,7 +86,8 @@ class Prompter:
         self._rows = args.vocab_size
         self.healer = Healer(vocabulary, self._rows)
         self.labels = Labels(vocabulary, self._rows)
-        self.chat_format = ChatFormat(vocabulary, folder, path, tokenizer_path is not None)
+        tokenizer_named = tokenizer_path is not None
+        self.chat_format = ChatFormat(vocabulary, folder, path, tokenizer_named, meta_chat_format)
         # In GGUF, "llama" also stands for Mistral and others, and no config lists their ends.
         is_llama = model_type(folder) == "llama" and not is_gguf(folder)
         names = _ENDINGS if is_llama else _ENDINGS + _OTHER_ENDINGS
@@ -94,6 +98,11 @@ class Prompter:
         self._compiler = Compiler(vocabulary, self._rows, self._stop_ids)
         control = {name: i for name, i in vocabulary.control.items() if i < self._rows}
         self._grammar = lru_cache(KEPT_GRAMMARS)(partial(Outline.grammar, control=control))
+
+    @staticmethod
+    def of(folder: Path, checkpoint: "Checkpoint", options: Options) -> "Prompter":
+        args, eos_ids = checkpoint.args, checkpoint.eos_ids
+        return Prompter(folder, options.tokenizer_path, args, eos_ids, options.meta_chat_format)
 
     def raw(
         self, text_or_ids: str | list[int], limit: int | None = None, truncate: Side | None = None

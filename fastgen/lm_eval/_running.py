@@ -5,8 +5,7 @@ from copy import copy
 from functools import partial
 from itertools import islice
 
-from tqdm import tqdm
-
+from fastgen._base.progress import progress_bar
 from fastgen._engine.core import Core
 from fastgen._engine.messages import Ask, Submit, Update
 from fastgen._engine.session import Session
@@ -24,7 +23,7 @@ def answers(
     wide = copy(core)
     wide.context += 1
     size, hidden = BATCHES * core.engine.scheduler.max_batch, quiet or core.ranks.rank > 0
-    with Session(wide) as session, tqdm(total=count, desc="fastgen", disable=hidden) as bar:
+    with Session(wide) as session, progress_bar(total=count, desc="fastgen", disable=hidden) as bar:
         for start in range(0, count, size):
             core.ranks.together(partial(session.apply, Submit(start, [*islice(asks, size)])))
             for update in session.run():

@@ -35,6 +35,7 @@ def test_a_bar_counts_samples_and_changes_nothing(gen, capsys):
     gen.score(["ab"] * 3, progress=True)
     out, err = capsys.readouterr()
     assert out == "" and all(count in err for count in ("4/4", "1/1", "3/3"))
+    assert "\r" not in err and err.endswith("\n")  # this stderr is no terminal
 
 
 def test_max_tokens_is_another_name():

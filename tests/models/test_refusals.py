@@ -184,13 +184,13 @@ def test_bad_names(gen, folder, spare):
         gen.score(["text"], args=GenArgs(adapter="a"))
 
 
-def test_an_adapter_for_the_chat_model_is_refused_on_the_base_model(gen, spare):
+def test_an_adapter_for_the_chat_model_is_refused_on_the_base_model(gen, folder, spare):
     edit_config(spare, base_model_name_or_path="owner/Base-Instruct")
-    with refused("made for owner/Base-Instruct", "remove base_model_name_or_path"):
+    with refused("made for owner/Base-Instruct", "--lora-any-base"):
         gen.add_adapter("chat", spare)
-    edit_config(spare, base_model_name_or_path=None)
-    gen.add_adapter("chat", spare)
-    gen.remove_adapter("chat")
+    with build(folder, lora={"first": spare}, lora_any_base=True) as lenient:
+        lenient.add_adapter("second", spare)
+        assert lenient.adapters == ("first", "second")
 
 
 @pytest.mark.parametrize(
@@ -200,6 +200,15 @@ def test_an_adapter_for_the_chat_model_is_refused_on_the_base_model(gen, spare):
         ("unsloth/llama-3-8b-Instruct-bnb-4bit", "meta-llama/Meta-Llama-3-8B-Instruct", False),
         ("Qwen/Qwen3-4B", "bartowski/Qwen_Qwen3-4B-GGUF:Q4_K_M", False),
         ("meta-llama/Llama-3.1-8B", "RedHatAI/Meta-Llama-3.1-8B-quantized.w4a16", False),
+        ("unsloth/mistral-7b-bnb-4bit", "mistralai/Mistral-7B-v0.1", False),
+        ("unsloth/tinyllama-chat", "TinyLlama/TinyLlama-1.1B-Chat-v1.0", False),
+        ("google/gemma-3-1b-it", "bartowski/google_gemma-3-1b-it-GGUF:Q4_K_M", False),
+        ("google/gemma-3-1b-it", "google/gemma-3-1b-it-qat-q4_0-gguf", False),
+        ("unsloth/mistral-7b", "owner/Mistral-7B-v0.1-Q4_K_M-GGUF", False),
+        ("mistralai/Mistral-7B-v0.1", "owner/mistral-7b-Q4_K_M-GGUF", False),
+        ("outputs/merged", "Qwen/Qwen2.5-7B", False),
+        ("unsloth/tinyllama", "TinyLlama/TinyLlama-1.1B-Chat-v1.0", True),
+        ("mistralai/Mistral-7B-v0.1", "HuggingFaceH4/zephyr-7b-beta", True),
         ("Qwen/Qwen2.5-7B", "/models/mine", False),
         ("/data/run-7/merged", "Qwen/Qwen2.5-7B", False),
         ("meta-llama/Meta-Llama-3-8B", "meta-llama/Llama-3.1-8B", True),

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers.integrations.mistral.tokenizer import MistralConverter
 
-from fastgen import CheckpointError, FastGen, GenArgs, RequestError
+from fastgen import CheckpointError, ConfigError, FastGen, GenArgs, RequestError
 from fastgen._cli.main import main
 from fastgen._text.messages import read_options
 from fastgen._text.pre_tokenizers import PRE_TOKENIZERS
@@ -47,6 +47,17 @@ def test_metas_checkpoint_has_metas_format_also_once_it_is_quantized(sentencepie
     assert main(["quantize", str(metas), str(tmp_path / "int8")]) == 0
     assert first_prompt(metas) == first_prompt(tmp_path / "int8") == "[INST] Hello [/INST]"
     assert first_prompt(converted, tokenizer_path=metas) == "[INST] Hello [/INST]"
+
+
+def test_metas_format_may_be_asked_for_where_there_is_no_template(sentencepiece, tmp_path):
+    tiny.build_hf(tmp_path, vocab_size=400)
+    without_a_template(tmp_path, sentencepiece)
+    with pytest.raises(RequestError, match="pass --meta-chat-format"):
+        first_prompt(tmp_path)
+    assert first_prompt(tmp_path, meta_chat_format=True) == "[INST] Hello [/INST]"
+    (tmp_path / "chat_template.jinja").write_text(tiny.CHAT_TEMPLATE)
+    with pytest.raises(ConfigError, match="drop --meta-chat-format"):
+        first_prompt(tmp_path, meta_chat_format=True)
 
 
 def test_a_tool_template_that_transformers_saved_is_used_and_survives_quantize(tmp_path):

@@ -1,0 +1,25 @@
+"""A count of finished work on stderr: a bar where it can be redrawn, and else plain lines."""
+
+import sys
+from typing import Any
+
+from tqdm.auto import tqdm
+
+LOG_SECONDS = 30.0
+
+
+def progress_bar(**settings: Any) -> tqdm:
+    """`settings` are tqdm's."""
+    in_notebook = "ipykernel" in sys.modules
+    if in_notebook or sys.stderr.isatty():
+        return tqdm(**settings)
+    # With no columns, tqdm writes the figures alone. `miniters` keeps its monitor from adding more.
+    return tqdm(file=_Lines(), ncols=0, mininterval=LOG_SECONDS, miniters=1, **settings)
+
+
+class _Lines:
+    """Gives each state of a bar a line of its own."""
+
+    def write(self, text: str) -> None:
+        if state := text.strip():
+            print(state, file=sys.stderr, flush=True)

@@ -195,10 +195,11 @@ def assemble(
         if options.offload
         else partial(load_weights, source, ops, progress)
     )
-    if args._spec.has_experts:  # each rank has checked their kernels alone
-        ops.can_capture = all(ranks.gather_ints(ops.can_capture))
     target = Loaded(weights, ops, source)
     loaded = [target, draft] if draft else [target]
+    for model in loaded:
+        if model.weights.args._spec.has_experts:  # each rank has checked their kernels alone
+            model.ops.can_capture = all(ranks.gather_ints(model.ops.can_capture))
     max_batch = options.max_batch or sizing.default_max_batch(
         ops, options, sizing.bytes_of_a_page(loaded), context
     )

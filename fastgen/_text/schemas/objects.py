@@ -123,7 +123,11 @@ class _Reader:
                 keys.members = {n: self._under(self._branch, n) for n in listed} | keys.members
             keys.patterns, keys.others = {}, [self._nothing]
         elif (pattern := _as_pattern(found)) is not None and not keys.patterns:
-            keys.patterns, keys.others = {pattern: keys.others}, [self._nothing]
+            # llguidance would hold the members to the pattern's schema too, and they come first.
+            admits_any = all(document.followed(part).schema in (True, {}) for part in keys.others)
+            if admits_any or not keys.members:
+                keys.patterns = {pattern: keys.others}
+            keys.others = [self._nothing]
         elif keys.patterns or self._nothing not in keys.others:
             document.refuse("propertyNames must be a list of names, a pattern or a length")
             return

@@ -19,7 +19,11 @@ _HOURS = f"T(?:{_COUNT}H(?:{_MINUTES})?|{_MINUTES}|{_SECONDS})"
 _MONTHS = f"{_COUNT}M(?:{_COUNT}D)?"
 _DURATION = f"P(?:(?:{_COUNT}Y(?:{_MONTHS})?|{_MONTHS}|{_COUNT}D)(?:{_HOURS})?|{_HOURS}|{_COUNT}W)"
 
-_LABEL = "[a-zA-Z0-9](?:-?[a-zA-Z0-9]){0,30}"
+_END, _INNER = "[a-zA-Z0-9]", "[a-zA-Z0-9-]"  # the characters of a label in a host's name
+_SHORT_LABEL = f"{_END}(?:{_INNER}{{0,2}}{_END})?"
+# Hyphens in both its third and fourth places would have it read as Punycode.
+_LONG_LABEL = f"{_END}{_INNER}(?:{_END}{_INNER}|-{_END}){_INNER}{{0,58}}{_END}"
+_LABEL = f"(?:{_SHORT_LABEL}|{_LONG_LABEL})"
 _ATOM = "[a-zA-Z0-9!#$%&'*+/=?^_`{|}~-]+"
 _EMAIL = rf"{_ATOM}(?:\.{_ATOM})*@(?:{_LABEL}\.)+[a-zA-Z]{{2,24}}"
 _BYTE = "(?:25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])"

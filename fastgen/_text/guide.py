@@ -10,7 +10,7 @@ from collections.abc import Collection, Sequence
 from typing import Literal, TypeAlias
 
 from fastgen._text.compiler import Compiled
-from fastgen._text.parse_state import GrammarFailure, OpenNumber, ParseState, allows, forbid
+from fastgen._text.parse_state import GrammarFailure, ParseState, allows, forbid
 from fastgen._text.pieces import Mask
 from fastgen.results import ToolCall
 
@@ -22,7 +22,7 @@ class Guide:
     """Follows one sample. `ends` are the tokens that `min_tokens` holds back."""
 
     __slots__ = (
-        "_alone", "_endings", "_ends", "_grammar", "_min_tokens", "_number",
+        "_alone", "_endings", "_ends", "_grammar", "_kept", "_min_tokens",
         "_number_ends_at", "_state", "_tokens", "failure",
     )  # fmt: skip
 
@@ -37,7 +37,7 @@ class Guide:
         self._alone = False  # whether it has left the shared lexer
         # Where the sampler is let draw any token: the index, and the tokens that would go on.
         self._endings: dict[int, Mask] = {}
-        self._number: OpenNumber | None = None  # if the next token is on trial
+        self._kept: Mask | None = None  # if the next token is on trial: those that pass
         self._number_ends_at = -1  # the index of a token whose trial has failed
         self.failure = ""  # one line, once the grammar has failed
 
@@ -76,12 +76,13 @@ class Guide:
     @property
     def is_on_trial(self) -> bool:
         """After `fill`: whether the next token counts only if `keeps` says so."""
-        return self._number is not None
+        return self._kept is not None
 
     def keeps(self, token: int) -> bool:
         """False has the token drawn again, from those that end the number."""
-        assert self._number
-        if not (is_kept := allows(self._number.kept, token)):
+        assert self._kept is not None
+        is_kept = allows(self._kept, token)
+        if not is_kept:
             self._number_ends_at = len(self._tokens)
         return is_kept
 
@@ -108,7 +109,7 @@ class Guide:
 
     def _fill_from_grammar(self, masks: Masks, drafts: Sequence[int], deadline: float) -> int:
         self._endings.clear()
-        self._number = None
+        self._kept = None
         if not self._alone and time.thread_time() < deadline:
             try:
                 return self._fill_shared(masks, drafts, deadline)
@@ -136,7 +137,7 @@ class Guide:
             if time.thread_time() >= deadline or not allows(state.mask(), draft):
                 return row
             state.take(draft)
-            if state.is_complete or state.open_number():
+            if state.is_complete or state.is_in_number():
                 return row
             self._write(masks[row], state)
         return len(masks)
@@ -155,11 +156,10 @@ class Guide:
             self._endings[state.length] = mask
             row[:] = _ALL
             return
-        if number := state.open_number():
-            if state.length == self._number_ends_at:
-                mask = number.second
-            else:
-                mask, self._number = number.first, number
+        if state.length == self._number_ends_at:
+            mask = state.mask_after_number()
+        elif state.is_in_number():
+            self._kept, mask = mask, state.trial_mask()
         row[:] = mask[: len(row)]
 
     def _take(self, token: int) -> ParseState:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
 from fastgen._text.lark import one_line
-from fastgen._text.pieces import Mask, Pieces, signalled
+from fastgen._text.pieces import NUMBER_MARKS, Mask, Pieces, signalled
 from fastgen._text.schemas.repeats import Repeats
 from fastgen._text.schemas.shapes import Value
 
@@ -38,15 +38,6 @@ class Lexer:
     letter: list[int]  # if the grammar has free text, a token by which to know that text
     shape: Value | None  # of JSON that must be kept from repeats
     has_failed: bool = False
-
-
-@dataclass(frozen=True)
-class OpenNumber:
-    """A token is drawn from `first`. If it is not among `kept`, one is drawn from `second`."""
-
-    first: Mask
-    kept: Mask
-    second: Mask
 
 
 class ParseState:
@@ -104,16 +95,30 @@ class ParseState:
             return False
         return self._matcher.is_accepting()
 
-    def open_number(self) -> OpenNumber | None:
-        """If a number is being written, which may end here or go on."""
-        if not self._after_digit:
-            return None
+    def is_in_number(self) -> bool:
+        """Whether a number is being written, which may end here or go on."""
+        if not self._after_digit or self.forced():
+            return False
+        if self._repeats and b"," in self._repeats.banned():  # to end here would be a repeat
+            return False
         mask, pieces = self.mask(), self._lexer.pieces
-        ends = mask & pieces.number_ends
-        is_in_string = (mask & pieces.quotes).any()
-        if is_in_string or not ends.any() or (ends == mask).all():
-            return None
-        return OpenNumber(first=mask | ~pieces.digits, kept=mask, second=ends)
+        may_go_on = (mask & pieces.number_parts).any()
+        may_end = (mask & pieces.non_digits).any()
+        return bool(may_go_on and may_end) and not self._is_free_text(mask)
+
+    def trial_mask(self) -> Mask:
+        """Within a number: what is allowed, and all that would show it to be over."""
+        return self.mask() | ~self._lexer.pieces.digits
+
+    def mask_after_number(self) -> Mask:
+        """Within a number: what ends it. A fraction or an exponent is begun only if it must be."""
+        pieces = self._lexer.pieces
+        no_digits = self.mask() & pieces.non_digits
+        ends = no_digits.copy()
+        for mark in filter(self._needs_digits_after, NUMBER_MARKS):
+            for token in pieces.beginning_with(mark.encode()):
+                forbid(ends, token)
+        return ends if ends.any() else no_digits
 
     def take(self, token: int) -> None:
         rest = self.forced()[1:]
@@ -131,6 +136,19 @@ class ParseState:
             self._matcher.consume_tokens(tokens)
         self._check(self._matcher)
         return self._matcher.is_accepting()
+
+    def _needs_digits_after(self, mark: str) -> bool:
+        """Tells a decimal point from a full stop, and an exponent from a word."""
+        pieces = self._lexer.pieces
+        tokens = pieces.encode(mark)
+        if len(tokens) != 1 or not allows(self.mask(), tokens[0]):
+            return False
+        state = self.copy()
+        state.take(tokens[0])
+        return not (state.is_complete or (state._grammar_mask() & ~pieces.digits_and_signs).any())
+
+    def _is_free_text(self, mask: Mask) -> bool:
+        return _count(mask) > len(self._lexer.pieces.texts) // 4
 
     def _grammar_mask(self) -> Mask:
         import numpy as np
@@ -158,12 +176,10 @@ class ParseState:
         mask = mask.copy()
         for token in (token for text in banned for token in pieces.beginning_with(text)):
             forbid(mask, token)
-        count = int.from_bytes(mask.tobytes()).bit_count()
-        is_free_string = count > len(pieces.texts) // 4  # which can always go another way
-        if is_free_string or not depth:
+        if self._is_free_text(mask) or not depth:  # free text can always go another way
             return mask
         leading = {t for text in banned for t in pieces.leading_into(text) if allows(mask, t)}
-        if path and count > len(leading):
+        if path and _count(mask) > len(leading):
             return mask
         for token in sorted(leading):
             longer = path + pieces.texts[token]
@@ -191,6 +207,10 @@ def allows(mask: Mask, token: int) -> bool:
 
 def forbid(mask: Mask, token: int) -> None:
     mask[token // 32] &= 0xFFFFFFFF ^ (1 << token % 32)
+
+
+def _count(mask: Mask) -> int:
+    return int.from_bytes(mask.tobytes()).bit_count()
 
 
 def cause_of(matcher: "LLMatcher") -> str:

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 Mask: TypeAlias = "NDArray[np.uint32]"  # [words]. A set bit allows a token
 FORCED_CHARACTERS = 2048  # of a longer forced text, only this much is tokenized at a time
+NUMBER_MARKS = ".eE"  # these begin a fraction or an exponent
+_DIGITS = b"0123456789"
 signalled: list[BaseException] = []  # what struck while llguidance called our tokenizer
 
 
@@ -66,15 +68,20 @@ class Pieces:
     @cached_property
     def digits(self) -> Mask:
         """The tokens that begin with a digit."""
-        return self._mask_of(b"0123456789")
+        return self._mask_of(_DIGITS)
 
     @cached_property
-    def number_ends(self) -> Mask:
-        return self._mask_of(b",]} \n")
+    def non_digits(self) -> Mask:
+        """The other tokens that have a text, so no end token."""
+        return self._mask_of(bytes(byte for byte in range(256) if byte not in _DIGITS))
 
     @cached_property
-    def quotes(self) -> Mask:
-        return self._mask_of(b'"')
+    def digits_and_signs(self) -> Mask:
+        return self._mask_of(_DIGITS + b"+-")
+
+    @cached_property
+    def number_parts(self) -> Mask:
+        return self._mask_of(_DIGITS + NUMBER_MARKS.encode())
 
     def _mask_of(self, first_bytes: bytes) -> Mask:
         import numpy as np

@@ -88,6 +88,30 @@ def test_a_forbidden_token_ends_a_number(folder, solo, settings):
     assert answers[1].logprobs == solo.score([ids(20)], [answers[1].token_ids])[0]
 
 
+@pytest.mark.parametrize(
+    ("constraint", "text"),
+    [
+        ({"regex": r"\d+%"}, "42%"),
+        ({"regex": r"\d+(, \d+)*;"}, "42;"),
+        ({"regex": r"\d+\."}, "42."),
+        ({"regex": r"\d+(\.\d+)?(e\d+)?kg"}, "42kg"),
+        ({"regex": r"\d+\.5"}, "42.5"),
+        ({"regex": r"\d+", "min_tokens": 4}, "4204"),
+        ({"grammar": 'root ::= "<n>" [0-9]+ "</n>"'}, "<n>42</n>"),
+        ({"json_schema": {"type": "string", "pattern": r"^\d+$"}}, '"42"'),
+        ({"json_schema": NUMBERED | {"properties": {"n": {"type": "number"}}}}, '{"n":42}'),
+    ],
+    ids=str,
+)
+def test_a_number_ends_whatever_may_follow_it(gen, constraint, text):
+    """The model wants "42" and a line break. Failing that, it would sooner go on than stop."""
+    wanted = {"4": 100, "2": 90, "\n": 80, "0": 70, ".": 60, "e": 50, ";": 40}
+    bias = {byte_ids(char)[0]: float(value) for char, value in wanted.items()}
+    args = GenArgs(30, temperature=0, logit_bias=bias, presence_penalty=35, **constraint)
+    (answer,) = gen.generate([ids(5)], args)
+    assert (answer.text, answer.finish_reason) == (text, "stop")
+
+
 @pytest.mark.parametrize("stop", [{"stop": ["e"]}, {"stop_token_ids": byte_ids("e")}], ids=str)
 def test_a_stop_that_cuts_constrained_text_is_an_error(scripted, stop):
     cut = scripted("praise", regex="praise|spam", **stop)

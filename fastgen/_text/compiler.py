@@ -63,7 +63,7 @@ class Compiled:
                 "drop that stop, since a constraint ends an answer by itself"
             )
         shape = self._of_text._grammar.shape
-        return shape and _repeat_in(text, shape)
+        return _repeat_in(text, shape) if shape else None
 
     def accepts(self, text: str) -> bool:
         """Whether the start of a sentence is a whole one."""

@@ -8,7 +8,7 @@ from functools import reduce
 
 from fastgen._text.lark import literal
 from fastgen._text.schemas.branches import Unenforceable
-from fastgen._text.schemas.shapes import Array, Json, Object, Option, Scalar, Value
+from fastgen._text.schemas.shapes import Array, Json, Object, Option, Value
 from fastgen._text.schemas.writing import as_schema
 
 BITS = 64
@@ -49,9 +49,16 @@ class _Writer:
     def _alternatives(self, value: Value) -> str:
         if value.is_any:
             return self._json(value)
-        own = [option for option in value.options if _is_written_here(option)]
-        found = [self._array(o) if isinstance(o, Array) else self._object(o) for o in own]
-        if rest := [option for option in value.options if option not in own]:
+        found: list[str] = []
+        rest: list[Option] = []  # these are left to llguidance's own rules
+        for option in value.options:
+            if isinstance(option, Array):
+                found.append(self._array(option))
+            elif isinstance(option, Object) and _takes_any_order(option):
+                found.append(self._object(option))
+            else:
+                rest.append(option)
+        if rest:
             found.append(self._json(Value(rest)))
         return " | ".join(found)
 
@@ -130,16 +137,12 @@ def _members(shape: Object) -> list[str]:
     return list(dict.fromkeys(shape.required + possible))
 
 
-def _is_written_here(option: Option) -> bool:
-    """The rest is left to llguidance's own rules, which keep the schema's order."""
-    if isinstance(option, Scalar):
+def _takes_any_order(shape: Object) -> bool:
+    """Whether the bits of a parameter can keep track of its members."""
+    is_counted = shape.least > len(shape.required) or shape.most is not None
+    if is_counted and (shape.has_free_keys or len(_members(shape)) > BITS or shape.most == 0):
         return False
-    if isinstance(option, Array):
-        return True
-    is_counted = option.least > len(option.required) or option.most is not None
-    if is_counted and (option.has_free_keys or len(_members(option)) > BITS or option.most == 0):
-        return False
-    return not option.patterns and len(option.required) <= BITS
+    return not shape.patterns and len(shape.required) <= BITS
 
 
 def _if(conditions: list[str]) -> str:

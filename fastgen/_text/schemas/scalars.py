@@ -17,6 +17,7 @@ OUT_OF_REACH = 2**24  # a length or a count that no answer can have
 _EXACT = 2**53  # llguidance holds numbers as doubles
 _WIDEST = 10**18 - 128  # the largest bound that it takes
 _BELOW_ZERO = -1e-9  # it takes -0 for less than 0
+_ALL_VALUES: dict[str, list[Any]] = {"null": [None], "boolean": [True, False]}
 _CHECK_WORK = 5
 _complaint = lru_cache(maxsize=256)(complaint_about)
 
@@ -127,7 +128,7 @@ def _constants(branch: Branch, kind: str) -> list[Any] | None:
     """Those of that kind which it lists, or None if it has no list."""
     lists = [[part.schema["const"]] for part in branch.having("const")]
     lists += [part.schema["enum"] for part in branch.having("enum")]
-    found = {"null": [None], "boolean": [True, False]}.get(kind)
+    found = _ALL_VALUES.get(kind)
     for listed in lists:
         if isinstance(listed, list):
             own = dict.fromkeys(each for each in listed if kind_of(each) == kind)

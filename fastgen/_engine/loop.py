@@ -18,7 +18,7 @@ from fastgen._engine import candidates, forks, warmup
 from fastgen._engine.choice import Choice
 from fastgen._engine.counters import Counters
 from fastgen._engine.lockstep import Lockstep
-from fastgen._engine.masks import MaskTime
+from fastgen._engine.masks import MaskTime, agree_on_lexers
 from fastgen._engine.runner import Runner, Step
 from fastgen._models.lora import Adapter
 from fastgen._scheduling.drafter import Drafter
@@ -221,6 +221,7 @@ class Engine:
     @punctual()
     def _step(self, use_graphs: bool) -> None:
         self.steps += 1
+        agree_on_lexers(self._ops.ranks, self.scheduler.running)
         if self._in_flight and self.scheduler.would_draft():  # a draft follows the newest token
             self._retire(self._in_flight.popleft())
             return

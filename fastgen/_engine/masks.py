@@ -8,6 +8,7 @@ That changes no token.
 import math
 import time
 from collections import Counter
+from collections.abc import Iterable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -71,10 +72,34 @@ class MaskTime:
         self._debts = {caller: -left for caller, left in plan.mask_seconds.items() if left < 0}
         if self._ranks.size == 1 or not plan.mask_seconds:
             return
-        late = plan.unmasked_rows
-        if len(set(self._ranks.gather_ints(hash(frozenset(late)) % 2**62))) > 1:
-            guided = [row for _, rows in _guided_rows(plan).values() for row in rows]
-            late.update([row for row in guided if any(self._ranks.gather_ints(row in late))])
+        guided = [row for _, rows in _guided_rows(plan).values() for row in rows]
+        plan.unmasked_rows = _on_any_rank(self._ranks, plan.unmasked_rows, guided)
+
+
+def agree_on_lexers(ranks: Ranks, running: list[Request]) -> None:
+    """Before a plan. A sample that has left the shared lexer on one rank leaves it on all.
+
+    Such a sample has no forced drafts, so the ranks would else plan different steps. Whether that
+    lexer fails depends on the masks that it has made, and so on each rank's clock.
+    """
+    if ranks.size == 1:
+        return
+    guides = [r.guide for r in running if isinstance(r.guide, Guide) and r.guide.has_grammar]
+    if not guides:
+        return
+    for guide in guides:
+        guide.forced()  # this may fail too, and the plan then gets the same answer
+    alone = {index for index, guide in enumerate(guides) if guide.is_alone}
+    for index in _on_any_rank(ranks, alone, range(len(guides))) - alone:
+        guides[index].leave_shared()
+
+
+def _on_any_rank(ranks: Ranks, ours: set[int], candidates: Iterable[int]) -> set[int]:
+    """The union of all ranks' sets. Where they are equal, as is usual, it takes one exchange."""
+    checksums = ranks.gather_ints(hash(frozenset(ours)) % 2**62)
+    if len(set(checksums)) == 1:
+        return ours
+    return {each for each in candidates if any(ranks.gather_ints(each in ours))}
 
 
 def _guided_rows(plan: Plan) -> dict[Request, tuple[int, list[int]]]:

@@ -22,8 +22,8 @@ class Guide:
     """Follows one sample. `ends` are the tokens that `min_tokens` holds back."""
 
     __slots__ = (
-        "_alone", "_endings", "_ends", "_grammar", "_kept", "_min_tokens",
-        "_number_ends_at", "_state", "_tokens", "failure",
+        "_endings", "_ends", "_grammar", "_kept", "_min_tokens", "_number_ends_at",
+        "_state", "_tokens", "failure", "is_alone",
     )  # fmt: skip
 
     def __init__(self, grammar: Compiled | None, min_tokens: int, ends: Collection[int]) -> None:
@@ -34,12 +34,20 @@ class Guide:
         """Starts again after these. Its state is made at the next use: samples may be many."""
         self._tokens = tokens
         self._state: ParseState | None = None
-        self._alone = False  # whether it has left the shared lexer
+        self.is_alone = False  # whether it has left the shared lexer
         # Where the sampler is let draw any token: the index, and the tokens that would go on.
         self._endings: dict[int, Mask] = {}
         self._kept: Mask | None = None  # if the next token is on trial: those that pass
         self._number_ends_at = -1  # the index of a token whose trial has failed
         self.failure = ""  # one line, once the grammar has failed
+
+    @property
+    def has_grammar(self) -> bool:
+        return self._grammar is not None
+
+    def leave_shared(self) -> None:
+        """From now on it follows its grammar on a lexer of its own."""
+        self.is_alone, self._state = True, None
 
     def limits(self, index: int) -> bool:
         """Whether the answer's token of that index needs a mask."""
@@ -65,12 +73,12 @@ class Guide:
 
     def forced(self) -> list[int]:
         """The next tokens, as far as the grammar leaves no choice. They only serve as drafts."""
-        if self._grammar is None or self._alone:
+        if self._grammar is None or self.is_alone:
             return []
         try:
             return self._shared().forced()
         except GrammarFailure:
-            self._leave_shared()
+            self.leave_shared()
             return []
 
     @property
@@ -110,11 +118,11 @@ class Guide:
     def _fill_from_grammar(self, masks: Masks, drafts: Sequence[int], deadline: float) -> int:
         self._endings.clear()
         self._kept = None
-        if not self._alone and time.thread_time() < deadline:
+        if not self.is_alone and time.thread_time() < deadline:
             try:
                 return self._fill_shared(masks, drafts, deadline)
             except GrammarFailure:
-                self._leave_shared()
+                self.leave_shared()
         try:
             while time.thread_time() < deadline and not self.failure:
                 if self._catch_up():
@@ -165,7 +173,7 @@ class Guide:
     def _take(self, token: int) -> ParseState:
         """The shared lexer may have failed since the mask. A new one costs all samples little."""
         for _ in range(2):
-            if self._alone:
+            if self.is_alone:
                 break
             try:
                 state = self._shared()
@@ -174,7 +182,7 @@ class Guide:
             except GrammarFailure:
                 self._state = None
         else:
-            self._leave_shared()
+            self.leave_shared()
         while not self._catch_up():
             pass
         state = self._own()
@@ -189,9 +197,6 @@ class Guide:
                 state.take(token)
             self._state = state
         return self._state
-
-    def _leave_shared(self) -> None:
-        self._alone, self._state = True, None
 
     def _own(self) -> ParseState:
         assert self._grammar

@@ -259,5 +259,6 @@ def test_on_two_ranks(folder, tmp_path):
     assert done.returncode == 0, done.stderr
     first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2))
     assert first == second and "look-around" in first[-1]
+    assert re.fullmatch("[ab]forced text[cd]", first[-2])
     for text in first[:3]:
         jsonschema.validate(json.loads(text), SCHEMA)

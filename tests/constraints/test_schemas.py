@@ -7,6 +7,7 @@ import pytest
 
 from fastgen import GenArgs, RequestError
 from tests import tiny
+from tests.constraints.helpers import compiled, is_sentence
 from tests.engine.helpers import build, byte_ids
 
 pytestmark = pytest.mark.slow
@@ -38,3 +39,22 @@ def test_each_is_kept_or_refused_with_its_reason(data, tmp_path):
     assert all(
         reason.startswith("the constraint cannot be enforced (") for reason in refused.values()
     )
+
+
+def test_an_instance_is_admitted_if_it_is_valid_and_has_the_schemas_keys(data, prompter):
+    out_of_order = ["Github_medium---o14405"] * 2 + ["Glaiveai2K---calculate_area_57a2de86"]
+    with_unlisted_keys = ["Github_medium---o69202", "Kubernetes---kb_774_Normalized"]
+    left_out = []
+    for path in sorted((data / "schemas").glob("*.json")):
+        case = json.loads(path.read_text("utf-8"))
+        try:
+            grammar = compiled(prompter, json_schema=case["schema"])
+        except RequestError:
+            continue
+        for instance in case.get("tests", []):
+            text = json.dumps(instance["data"], separators=(",", ":"), ensure_ascii=False)
+            if is_sentence(grammar, text):
+                assert instance["valid"], (path.name, text)
+            elif instance["valid"]:
+                left_out.append(path.stem)
+    assert left_out == sorted(out_of_order + with_unlisted_keys)

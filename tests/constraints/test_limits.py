@@ -79,7 +79,7 @@ def slow_masks(monkeypatch):
 @pytest.mark.parametrize(
     "settings",
     [{}, {"speculate": 4, "ops": LIKE_A_GPU}, {"draft": "other"}, {"kv_cache_tokens": 160}],
-    ids=str,
+    ids=["plain", "speculate", "draft", "small-cache"],
 )
 def test_slow_masks_take_only_their_allowance_from_another_caller(
     folder, solo, slow_masks, settings, tmp_path

@@ -73,7 +73,9 @@ def test_an_answer_goes_on_as_often_as_the_model_would(gen, model):
 NUMBERED = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
 
 
-@pytest.mark.parametrize("settings", [{}, {"speculate": 4, "ops": LIKE_A_GPU}], ids=str)
+@pytest.mark.parametrize(
+    "settings", [{}, {"speculate": 4, "ops": LIKE_A_GPU}], ids=["plain", "drafts"]
+)
 def test_a_forbidden_token_ends_a_number(folder, solo, settings):
     """Each digit is wanted once, then a comma, then digits again, and the brace least of all."""
     wanted = {"4": 90, "2": 80, ",": 70, "0": 60, "}": -50}

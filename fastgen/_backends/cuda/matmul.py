@@ -98,7 +98,9 @@ def _multiply(
     row = tile_rows(block, ROWS, GATED, HEIGHT)
     held = tl.minimum(token, tokens - 1).to(tl.int64)[None, :]
     first, stop = tl.program_id(2) * share, (COLS + STEP - 1) // STEP
-    if not IN_TURN:
+    if GATED and AWAIT:  # it takes all parts. On Triton 3.6, bounds in registers would spill
+        first = 0
+    elif not IN_TURN:
         stop = tl.minimum(first + share, stop)
     # The weights are the left operand, which alone the tensor cores can take from registers.
     sums, earlier = tl.zeros((HEIGHT, TOKENS), tl.float32), tl.zeros((HEIGHT, TOKENS), tl.float32)

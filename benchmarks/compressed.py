@@ -87,9 +87,10 @@ def write_dequantized(source: Path, target: Path) -> None:
     (target / "config.json").write_text(json.dumps(config))
 
 
-def matrix_bytes(gen: FastGen) -> int:
+def matrix_bytes(folder: Path) -> int:
     """With the back end's padding. A tied head counts once."""
-    weights = gen._core.engine.runner.model.weights
+    with closing(building.load(str(folder), Options(device="cpu"))) as core:
+        weights = core.engine.runner.model.weights
     matrices = [weights.embedding, weights.head]
     for layer in weights.layers:
         matrices += [layer.qkv, layer.out, *vars(layer.mlp).values()]
@@ -102,7 +103,8 @@ def check(given: argparse.Namespace) -> None:
     for preset in PRESETS:
         folder = given.folder / preset
         with FastGen.build(folder, threads=given.threads) as gen:
-            ours, memory = perplexity(gen, text, WINDOWS, TOKENS), matrix_bytes(gen)
+            ours = perplexity(gen, text, WINDOWS, TOKENS)
+        memory = matrix_bytes(folder)
         write_dequantized(folder, dense)
         theirs = with_transformers(str(dense), first_windows(gen.tokenizer, text, WINDOWS, TOKENS))
         shutil.rmtree(dense)

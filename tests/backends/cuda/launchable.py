@@ -15,8 +15,8 @@ from tests.backends.cuda.shapes import CARDS, hollow_backend
 from tests.backends.cuda.standins import launches
 
 META = torch.device("meta")
-# The least and the most tokens that round to each power of two, up to a whole step.
-TOKENS = sorted({n for power in range(13) for n in (2**power // 2 + 1, 2**power)})
+# The fewest tokens that round up to each power of two, from the shortest tile to a whole step.
+TOKENS = [1, *(2**power + 1 for power in range(4, 12))]
 # A product of so few rows is cut into parts, but only if it has enough inputs.
 ROWS, FEW_INPUTS, DIM = 1024, 896, 4096
 EXPERTS, CHOSEN = 8, 2

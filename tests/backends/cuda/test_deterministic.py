@@ -186,8 +186,10 @@ def unfixed(module, name):
 
 
 def other_tile_for_decoding():
-    tiles = attention._tiles
-    return attention, "_tiles", lambda *a: replace(tiles(*a), keys=32) if a[-2] else tiles(*a)
+    def tiles(*given, usual=attention.attention_tiles):
+        return replace(usual(*given), keys=32) if given[-2] else usual(*given)
+
+    return attention, "attention_tiles", tiles
 
 
 @pytest.mark.parametrize(

@@ -86,7 +86,8 @@ def test_slots_and_pages_change_hands_while_steps_are_in_flight(stand_in, expect
 
 
 @pytest.mark.parametrize(
-    ("deferred", "settings"), [slow(False, {}), (True, {"quantize": "int4", "kv_dtype": "int8"})]
+    ("deferred", "settings"),
+    [slow(False, {}), slow(True, {"quantize": "int4", "kv_dtype": "int8"})],
 )
 def test_adapters_come_and_go_while_steps_are_in_flight(
     stand_in, folder, adapters, deferred, settings

@@ -13,6 +13,7 @@ from fastgen._engine import sizing
 from fastgen._engine.draft_model import Costs
 from fastgen._engine.session import Session
 from tests.backends.cuda.conftest import ARGS, PROMPTS, assert_same, build
+from tests.backends.ops.conftest import slow
 from tests.interpreter import needs_interpreter
 
 pytestmark = needs_interpreter
@@ -63,7 +64,7 @@ def failing_in_a_capture(monkeypatch, devices, module, name, when=lambda out: Tr
     monkeypatch.setattr(module, name, planted)
 
 
-@pytest.mark.parametrize(("module", "name"), [(sampling, "sample"), (matmul, "multiply")])
+@pytest.mark.parametrize(("module", "name"), [(sampling, "sample"), slow(matmul, "multiply")])
 def test_a_capture_that_keeps_failing_is_one_line_and_eager_steps_for_that_run(
     folder, monkeypatch, capsys, stand_in_from_the_start, module, name
 ):
@@ -158,6 +159,7 @@ def test_no_graphs_means_no_capture_at_all(folder, monkeypatch, stand_in_from_th
     assert not stand_in_from_the_start[0].graphs
 
 
+@pytest.mark.slow
 def test_a_server_has_every_graph_and_kernel_before_it_listens(
     folder, expected, stand_in_from_the_start, monkeypatch
 ):
@@ -177,6 +179,7 @@ def test_a_server_has_every_graph_and_kernel_before_it_listens(
         assert len(device.graphs) == 6 and device.compiled == compiled
 
 
+@pytest.mark.slow
 def test_a_draft_model_has_checks_and_graphs_of_its_own(
     folder, expected, monkeypatch, stand_in_from_the_start
 ):

@@ -67,7 +67,7 @@ def test_a_server_has_launched_every_kernel_of_a_mixture_before_it_listens(data,
 
     decoding = [[padding.decoder] * size for size in {ops.bucket(n) for n in range(1, 257)}]
     warm = kernels(decoding + eager_steps(padding, mixture))
-    prompts = [[Feed(0, 0, tokens, 1)] for tokens in (*TOKENS, 200, 700)]
+    prompts = [[Feed(0, 0, tokens, 1)] for tokens in (*TOKENS, 200, 512, 700, 1024, 4096)]
     assert kernels([*prompts, *STEPS.values()]) - warm == set()
 
 

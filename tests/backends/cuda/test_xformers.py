@@ -60,7 +60,10 @@ def test_prompts_reach_flash_attention_as_it_demands(monkeypatch, kind, heads, k
     ops = CudaBackend(torch.device("cpu"), torch.float16, Ranks(), kind, frozenset({"rope_cache"}))
     ops.card = replace(ops.card, processors=0)
     assert selfcheck.check(ops, "attention", selfcheck.Shape(32, heads, kv_heads, 16)) is None
-    assert groups == [[70, 5], [7, 3], [3], [1, 1]]  # the last has only feeds of one token
+    if kind == "hybrid":  # short prompts are Triton's
+        assert groups == [[67, 1]]
+    else:  # the last has only feeds of one token
+        assert groups == [[3, 5], [67, 1], [7, 3], [3], [1, 1]]
 
 
 @pytest.mark.slow

@@ -103,7 +103,7 @@ def test_a_row_chooses_its_adapter(desk):
             gen.score(["h"], ["i"], args=tuned),
         )
     rows = [{"prompt": "hi"}, {"prompt": "hi", "adapter": ""}, {"prompt": "h", "continuation": "i"}]
-    flags = "--temperature=0", f"--lora=a={folder}"
+    flags = "--temperature=0", "--row-settings", f"--lora=a={folder}"
     *found, scored = desk.answers(rows, *flags)
     assert ids(found) == ids(expected) != ids(expected[::-1]) and [scored["logprobs"]] == scores
     save(1)

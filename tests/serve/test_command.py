@@ -73,7 +73,7 @@ def test_it_listens_on_loopback_alone_and_finishes_on_sigterm(folder, tmp_path):
         assert server.http.get("/v1/models").status_code == 401
         server.http.headers["authorization"] = "Bearer secret"
         assert [model.id for model in server.openai("secret").models.list()] == ["mine", "tuned"]
-        assert server.zmq().generate("hi") == expected.text
+        assert server.zmq(api_key="secret").generate("hi") == expected.text
         assert_sigterm_finishes_a_stream(process, server, n=16)
         done = launch.finish(process)
     assert done.returncode == 0 and "Traceback" not in done.stderr

@@ -57,7 +57,7 @@ def compiled(release, card, models, names=KERNELS):
 
 @pytest.mark.parametrize("release", RELEASES)
 def test_every_product_fits_every_card_and_leaves_no_operand_in_use(release):
-    """All tiles take a quarter of an hour, and run with FASTGEN_EVERY_TILE=1."""
+    """All tiles take some minutes a release, and run with FASTGEN_EVERY_TILE=1."""
     sample = [] if os.environ.get("FASTGEN_EVERY_TILE") else [str(RELEASES.index(release))]
     report = report_of(release, "compile_tiles", *sample)
     kernels = report["kernels"]

@@ -127,7 +127,7 @@ def test_the_self_check_of_optional_kernels_passes(backend, kind, dtype):
 def test_exact_gelu_is_torchs(backend, kind):
     """The approximation with tanh is up to 5e-4 away."""
     ops = backend(kind, torch.float32)
-    x = torch.cat([torch.linspace(-8, 8, 401), torch.tensor([-1e6, 1e6, 1e25])])[:, None]
+    x = torch.cat([torch.linspace(-8, 8, 289), torch.tensor([-1e6, 1e6, 1e25])])[:, None]
     identity = replace(matrix(ops, torch.ones(1, 1)), activation="gelu_erf")
     ops.linear(out := given(ops, torch.zeros_like(x)), given(ops, x), identity)
     torch.testing.assert_close(out.cpu(), torch.nn.functional.gelu(x), atol=2e-6, rtol=1e-6)

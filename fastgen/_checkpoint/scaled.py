@@ -42,7 +42,7 @@ def take_matrices(
     codings = read_codings(settings)
     for name in list(filter(_ACTIVATION_SCALES.search, tensors)):
         del tensors[name]
-    matrices = {}
+    matrices: dict[str, Scaled] = {}
     for stored, place in places.items():
         has_scales = any(stored + ending in tensors for ending in _SCALES)
         has_codes = stored in tensors and tensors[stored].dtype in (FP8, torch.int8)

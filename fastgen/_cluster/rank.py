@@ -40,6 +40,8 @@ class Reply:
 class Rank:
     def __init__(self, rank: int) -> None:
         self._rank, self._notes = rank, BufferingHandler(sys.maxsize)
+        # Notes reach the driver when a call has ended, by when its progress is no news.
+        self._notes.addFilter(lambda record: not getattr(record, "is_progress", False))
         log = logging.getLogger("fastgen")
         log.addHandler(self._notes)
         log.setLevel(logging.WARNING if rank else logging.INFO)

@@ -119,6 +119,8 @@ def start(
         "the ranks differ in model, back end or settings: start each with the same ones",
     )
     ops = selection.pick_backend(options, device, dtype, rank_shape(args, options, ranks), ranks)
+    if ranks.rank == 0 and not progress:
+        log.info("loading the weights", extra={"is_progress": True})
     with ops.scope():
         small = _load_draft(draft, args, ops, options, progress) if draft else None
         core = assemble(source, ops, options, progress, adapters, small)

@@ -48,6 +48,7 @@ def answer(folder):
         return gen.chat([[letters.user("héllo")]])[0].text
 
 
+@pytest.mark.slow
 def test_a_pause_past_the_time_out_then_a_line_then_the_end_of_input(folder, answer):
     command = [*launch.one_node(2), GENERATE, folder, "-i", *SHORT, "--rank-timeout=5"]
     with launch.started(command) as job:
@@ -59,6 +60,7 @@ def test_a_pause_past_the_time_out_then_a_line_then_the_end_of_input(folder, ans
     assert done.stdout.count("[total]") == done.stdout.count("enter prompt: ") == 1
 
 
+@pytest.mark.slow
 def test_a_terminal_under_torchrun_edits_lines_and_is_restored(folder, answer):
     with launch.terminal([*launch.one_node(2), GENERATE, folder, "-i", *SHORT]) as screen:
         screen.expect_exact("enter prompt: ")
@@ -73,6 +75,7 @@ def test_a_terminal_under_torchrun_edits_lines_and_is_restored(folder, answer):
 
 
 @pytest.mark.parametrize(("state", "victim"), [("idle", 1), ("busy", 1), ("idle", 0)])
+@pytest.mark.slow
 def test_a_rank_dies_on_another_node(folder, state, victim):
     commands = [[*start, GENERATE, folder, "-i", *ENDLESS] for start in launch.two_nodes()]
     with launch.started(commands[0]) as first, launch.started(commands[1]) as second:
@@ -116,6 +119,7 @@ def test_a_frozen_rank_ends_a_job(folder, tmp_path, on_host, victim):
     assert done.returncode == 2 and done.stderr.count(LATE) == 1, done.stderr
 
 
+@pytest.mark.slow
 def test_a_program_may_keep_a_rank_waiting_between_calls(folder, tmp_path):
     (script := tmp_path / "slow.py").write_text(DAWDLING)
     for rank in launch.run_together(*([*s, script, folder] for s in launch.bare_nodes())):
@@ -135,6 +139,7 @@ def test_a_wait_for_the_gpu_has_the_deadline(monkeypatch):
             wait()
 
 
+@pytest.mark.slow
 def test_a_damaged_shard_on_one_node_ends_every_rank_with_one_line(tmp_path):
     tiny.save_meta(tiny.build_hf(tmp_path / "hf"), whole := tmp_path / "whole", shards=2)
     shard = shutil.copytree(whole, tmp_path / "damaged") / "consolidated.01.pth"
@@ -146,6 +151,7 @@ def test_a_damaged_shard_on_one_node_ends_every_rank_with_one_line(tmp_path):
         assert str(shard) in line
 
 
+@pytest.mark.slow
 def test_a_bad_flag_on_one_node_does_not_leave_the_other_waiting(folder):
     first, second = ([*start, GENERATE, folder] for start in launch.bare_nodes())
     good, bad = launch.run_together(first, [*second, "--threads=0"])

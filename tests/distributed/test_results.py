@@ -22,7 +22,8 @@ SHAPES = {
     "tied": {"tie_word_embeddings": True},
     "four-shards": {"num_attention_heads": 8, "num_key_value_heads": 4},
 }
-each_launch = pytest.mark.parametrize("how", LAUNCHES)
+QUICK_FIRST = ["2 ranks", *(pytest.param(how, marks=pytest.mark.slow) for how in [*LAUNCHES][1:])]
+each_launch = pytest.mark.parametrize("how", QUICK_FIRST)
 each_backend = pytest.mark.parametrize("backend", BACKENDS)
 
 
@@ -80,7 +81,7 @@ def results(models, tmp_path_factory):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("how", ["1 rank", *LAUNCHES])
+@pytest.mark.parametrize("how", ["1 rank", *QUICK_FIRST])
 def test_golden_ids_replayed_and_eager(data, results, how, layout):
     folder = data / "stories260K"
     replayed, eager = worker.golden(folder / layout) if how == "1 rank" else results(how, layout)

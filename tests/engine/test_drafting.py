@@ -232,6 +232,7 @@ def test_a_long_match_overcomes_any_doubt():
 
 
 @each_pipeline
+@pytest.mark.slow
 def test_an_interrupt_while_drafting_harms_no_other_request(folder, solo, ops):
     prompt, args = [A, A, A, B] * 3 + [A], seeded(12, logit_bias={A: 33.0, B: 30.0})
     [expected] = solo.generate([prompt], args)

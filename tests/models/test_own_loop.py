@@ -76,6 +76,7 @@ def test_the_example_writes_the_golden_ids(data, monkeypatch, capsys):
     assert json.loads(ids) == golden_ids() and phase.startswith("[total] generated tokens: 200 ")
 
 
+@pytest.mark.slow
 def test_two_ranks(tmp_path):
     """The stories model splits its embedding by columns. The tiny one splits it by ids."""
     model = tiny.build_hf(tmp_path / "hf", num_key_value_heads=1)

@@ -64,7 +64,7 @@ def failing_in_a_capture(monkeypatch, devices, module, name, when=lambda out: Tr
     monkeypatch.setattr(module, name, planted)
 
 
-@pytest.mark.parametrize(("module", "name"), [(sampling, "sample"), slow(matmul, "multiply")])
+@pytest.mark.parametrize(("module", "name"), [slow(sampling, "sample"), slow(matmul, "multiply")])
 def test_a_capture_that_keeps_failing_is_one_line_and_eager_steps_for_that_run(
     folder, monkeypatch, capsys, stand_in_from_the_start, module, name
 ):

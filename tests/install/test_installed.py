@@ -89,6 +89,7 @@ def assert_native(log):
     assert "slow path" not in log and "compiling" not in log
 
 
+@pytest.mark.timeout(1800)  # it compiles the kernels for every instruction set
 def test_from_a_wheel_built_from_the_sdist(repository, venv, install, generate, tmp_path):
     run(sys.executable, "-m", "build", "--outdir", tmp_path, repository, cwd=tmp_path)
     (wheel,) = tmp_path.glob("fastgen_llm-*-py3-none-*.whl")
